@@ -1,0 +1,1 @@
+"""What runs on a machine. Nothing here imports Django, and only `engine` imports torch."""

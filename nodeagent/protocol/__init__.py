@@ -1,0 +1,1 @@
+"""Everything that the hub and a machine must agree on, defined once for both."""

@@ -1,0 +1,1 @@
+"""Projects, datasets, rounds and exams: what the hub knows about training."""

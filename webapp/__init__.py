@@ -1,0 +1,1 @@
+"""The Django project and the command line. Importing this package does not import Django."""
