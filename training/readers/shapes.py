@@ -1,0 +1,202 @@
+"""Recognises what a record's columns mean, or says why it cannot."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from . import names
+from .conversations import is_turns
+from .mapping import Mapping, UnclearShape
+from .names import Place, dotted, listed, locate, offered, plain, value_at
+from .records import Record
+from .report import Kind
+
+CHOOSE = "Choose the prompt column and the answer column (--prompt-column, --answer-column)."
+BAD_VERDICTS = ("false", "0", "0.0", "-1", "no", "bad")
+VERDICTS = (*BAD_VERDICTS, "true", "1", "1.0", "yes", "good", "", "none")
+
+
+class OtherTraining(UnclearShape):
+    """Data for a kind of training that Roundhouse does not do."""
+
+    def __init__(self, what: str, why: str, record: Record) -> None:
+        super().__init__(f"This data holds {what}, {why} {_found(record)}", offered(record))
+        self.what = what
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Where each part of a row is in a record. Either `whole`, or `prompt` and `answer`, are set."""
+
+    name: str
+    kind: Kind
+    whole: Place = ()
+    prompt: Place = ()
+    input: Place = ()
+    answer: Place = ()
+    system: Place = ()
+    history: Place = ()
+    tools: Place = ()
+    mask: Place = ()
+    group: Place = ()
+    verdict: Place = ()
+    media: tuple[str, ...] = ()
+    warning: str = ""
+
+    def used(self) -> set[str | int]:
+        places = (getattr(self, field.name) for field in fields(self) if field.type == Place)
+        return {place[0] for place in places if place}
+
+    def resolve(self, mapping: Mapping) -> Mapping:
+        places = {"prompt": self.prompt, "answer": self.answer, "input": self.input, "group": self.group}
+        return mapping.model_copy(update={f"{k}_column": dotted(at) for k, at in places.items() if at})
+
+
+class Columns:
+    """A record's columns, by their plain names."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.keys = {plain(key): key for key in reversed(record)}
+
+    def every(self, *wanted: str) -> list[str]:
+        return [self.keys[name] for name in wanted if name in self.keys]
+
+    def first(self, *wanted: str) -> Place:
+        return tuple(self.every(*wanted)[:1])
+
+    def chosen(self, name: str) -> Place:
+        place = locate(self.record, name) if name else ()
+        if name and not place:
+            raise self.unclear(f"There is no column {listed([name])}.", "Choose one of those.")
+        return place
+
+    def unclear(self, problem: str, remedy: str = CHOOSE) -> UnclearShape:
+        return UnclearShape(f"{problem} {_found(self.record)} {remedy}", offered(self.record))
+
+
+def _found(record: Record) -> str:
+    return f"The columns found are {listed(offered(record))}." if record else "No columns were found."
+
+
+def recognise(record: Record, mapping: Mapping) -> Shape:
+    columns = Columns(record)
+    prompt, answer = columns.chosen(mapping.prompt_column), columns.chosen(mapping.answer_column)
+    _refuse_preferences(columns, answer)
+    if prompt and prompt == answer:
+        shape = _whole(columns, prompt)
+    elif prompt or answer:
+        shape = _pair(columns, *_complete(columns, prompt, answer), mapping)
+    else:
+        shape = _by_names(columns, mapping)
+    shape = replace(shape, group=columns.chosen(mapping.group_column))
+    if shape.kind == "chat":
+        shape = replace(shape, system=_spare(columns, shape, names.SYSTEM))
+        shape = replace(shape, tools=_spare(columns, shape, names.TOOLS))
+        shape = _with_ratings(columns, shape, chosen=bool(answer))
+    return replace(shape, media=tuple(key for key in columns.every(*names.MEDIA) if key not in shape.used()))
+
+
+def _spare(columns: Columns, shape: Shape, wanted: tuple[str, ...]) -> Place:
+    return tuple(key for key in columns.every(*wanted) if key not in shape.used())[:1]
+
+
+def _by_names(columns: Columns, mapping: Mapping) -> Shape:
+    if whole := columns.first(*names.CONVERSATION):
+        return _conversation(columns, whole)
+    prompts, answers = columns.every(*names.PROMPT), columns.every(*names.ANSWER)
+    if columns.first("instruction"):
+        prompts = [key for key in prompts if plain(key) != "input"]
+    if prompts and answers:
+        # "a" is also an option of a multiple-choice question, and "user" also says who asked.
+        prompts = [key for key in prompts if plain(key) != "user"] or prompts
+        twins = columns.every(*(f"{plain(key)}_(2)" for key in (*prompts, *answers)))
+        if len(prompts) > 1 or len(answers) > 1 or twins or columns.first("b"):
+            raise columns.unclear("More than one column could be the prompt or the answer.")
+        return _pair(columns, (prompts[0],), (answers[0],), mapping)
+    if whole := columns.first("input_ids"):
+        return _tokens(columns, whole)
+    if media := columns.every(*names.MEDIA):
+        why = "but Roundhouse trains on text only. Keep just the text columns, if they stand alone."
+        raise OtherTraining(f"images, audio or video ({listed(media)})", why, columns.record)
+    remedy = CHOOSE
+    if whole := columns.first(*names.RAW):
+        if columns.keys.keys() - names.METADATA <= {plain(str(whole[0])), plain(mapping.group_column)}:
+            return Shape("Raw text", "text", whole)
+        remedy += f" To train on {listed([dotted(whole)])} as raw text, choose it as both."
+    elif not columns.keys.keys() & names.KNOWN:
+        remedy += " If those are a table's first row of data, add a row of column names above it."
+    raise columns.unclear("It is not clear which column is the prompt and which is the answer.", remedy)
+
+
+def _complete(columns: Columns, prompt: Place, answer: Place) -> tuple[Place, Place]:
+    """With one of the two chosen, the other is the only column left, or the only one with a fitting name."""
+    if prompt and answer:
+        return prompt, answer
+    rest = [key for key in columns.record if (key,) not in (prompt, answer)]
+    if len(rest) > 1:
+        rest = [key for key in rest if plain(key) in (names.ANSWER if prompt else names.PROMPT)]
+    if len(rest) != 1:
+        raise columns.unclear(f"The {'answer' if prompt else 'prompt'} column has not been chosen.")
+    return prompt or (rest[0],), answer or (rest[0],)
+
+
+def _pair(columns: Columns, prompt: Place, answer: Place, mapping: Mapping) -> Shape:
+    extra = columns.chosen(mapping.input_column)
+    if plain(dotted(prompt)) != "instruction":
+        return Shape("Prompt and answer", "chat", prompt=prompt, input=extra, answer=answer)
+    beside = (locate(columns.record, dotted((*answer[:-1], name))) for name in ("input", "context"))
+    extra = extra or next((place for place in beside if place and place != answer), ())
+    return Shape(
+        "Alpaca", "chat", prompt=prompt, input=extra, answer=answer, history=columns.first("history")
+    )
+
+
+def _whole(columns: Columns, place: Place) -> Shape:
+    value, name = value_at(columns.record, place), plain(dotted(place))
+    if name in names.CONVERSATION or is_turns(value):
+        return _conversation(columns, place)
+    if name == "input_ids" or (isinstance(value, list) and all(isinstance(item, int) for item in value)):
+        return _tokens(columns, place)
+    return Shape("Raw text", "text", place)
+
+
+def _conversation(columns: Columns, place: Place) -> Shape:
+    turns = value_at(columns.record, place)
+    return Shape("ShareGPT" if is_turns(turns) and "from" in turns[0] else "OpenAI chat", "chat", place)
+
+
+def _tokens(columns: Columns, place: Place) -> Shape:
+    warning = 'Every token is trained: the masks in "labels" are not used.' if columns.first("labels") else ""
+    return Shape("Token ids", "tokens", place, mask=columns.first("attention_mask"), warning=warning)
+
+
+def _refuse_preferences(columns: Columns, answer: Place) -> None:
+    marks = columns.every(*names.PREFERENCE)
+    if marks and (not answer or plain(str(answer[0])) in names.REJECTED):
+        raise OtherTraining(
+            f"preference pairs ({listed(marks)})",
+            "which are for another kind of training, such as DPO. To train on the better answers alone, "
+            "choose the prompt column and their column (--prompt-column, --answer-column).",
+            columns.record,
+        )
+
+
+def verdict_of(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _with_ratings(columns: Columns, shape: Shape, chosen: bool) -> Shape:
+    verdict = _spare(columns, shape, names.VERDICT)
+    if verdict_of(value_at(columns.record, verdict)) not in VERDICTS:
+        verdict = ()  # a "label" that names a topic
+    rating = _spare(columns, shape, names.RATING)
+    if (verdict or rating) and not chosen:
+        which = f"{listed([dotted(shape.whole)])} as both" if shape.whole else "the prompt and answer columns"
+        raise OtherTraining(
+            f"rated answers ({listed([dotted(verdict or rating)])})",
+            "and training on them all would teach the bad ones too. Keep the good rows and remove that "
+            f"column, or go ahead by choosing {which} (--prompt-column, --answer-column).",
+            columns.record,
+        )
+    warning = f"Answers are trained whatever their rating in {listed([dotted(rating)])}." if rating else ""
+    return replace(shape, verdict=verdict, warning=warning)
