@@ -6,7 +6,6 @@ from nodeagent.protocol.errors import Refusal
 
 from . import delimited, json_files, plain_text
 from .mapping import Mapping
-from .names import KNOWN, plain
 from .records import Records
 from .source import Source
 
@@ -46,8 +45,8 @@ def _open(source: Source, mapping: Mapping) -> tuple[str, Records]:
         if json_files.is_lines(source):
             return "JSONL", json_files.line_records(source)
         return "JSON", json_files.document_records(source)
-    if source.suffix in (".csv", ".tsv", ".tab") or _starts_like_a_table(source.head, mapping):
-        delimiter = delimited.delimiter_of(source.head)
+    if source.suffix in (".csv", ".tsv", ".tab") or _starts_like_a_table(source, mapping):
+        delimiter = delimited.delimiter_of(source.head, mapping)
         return delimited.NAMES[delimiter], delimited.records(source, delimiter, mapping)
     return "Plain text", plain_text.records(source)
 
@@ -56,6 +55,10 @@ def _check_is_text(source: Source) -> None:
     head = source.head
     if not head:
         raise Refusal("The file is empty. Save or export it again, with its rows.")
+    if head.startswith("version https://git-lfs"):
+        raise Refusal(
+            "This is a Git LFS pointer, not the data. Run `git lfs pull`, or download the raw file."
+        )
     if source.suffix in (".xlsx", ".parquet"):
         raise Refusal(
             f"The file is named {source.suffix}, but is not such a file. "
@@ -63,19 +66,15 @@ def _check_is_text(source: Source) -> None:
         )
     if len(re.findall("[\0-\x08\x0e-\x1a]", head)) > max(3, len(head) // 50):
         raise Refusal(f"This file is not text: it may be an image, an archive or a database. {ACCEPTED}")
-    if head.startswith("version https://git-lfs"):
-        raise Refusal(
-            "This is a Git LFS pointer, not the data. Run `git lfs pull`, or download the raw file."
-        )
     if source.suffix not in (".html", ".htm") and re.match(r"\s*<(!doctype html|html)", head, re.IGNORECASE):
         raise Refusal("This is a web page, not the data. Download the raw file from that page.")
 
 
-def _starts_like_a_table(head: str, mapping: Mapping) -> bool:
+def _starts_like_a_table(source: Source, mapping: Mapping) -> bool:
     """Excel saves tab-separated tables as .txt."""
-    lines = head.strip().split("\n", 10)[:10]
-    chosen = {plain(mapping.prompt_column), plain(mapping.answer_column)} - {""}
-    names = [{plain(cell.strip('" ')) for cell in re.split("[,;\t]", line)} for line in lines]
-    return all("\t" in line.strip() for line in lines) or any(
-        len(row & (KNOWN | chosen)) > 1 for row in names
+    if source.suffix not in ("", ".txt", ".dat", ".xls"):
+        return False
+    lines = source.head.strip().split("\n", 10)[:10]
+    return all("\t" in line.strip() for line in lines) or bool(
+        delimited.named_header("\n".join(lines), mapping)
     )

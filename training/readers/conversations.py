@@ -83,14 +83,15 @@ def _message(turn: Any, row: Row) -> Message:
         raise BadRow('a turn is not an object with a "role" and a "content"')
     if isinstance(turn, Repeated):
         raise BadRow("gives one key twice")
+    role, content = turn.get("role"), turn.get("content")
+    if len(turn) == 2 and role in ("user", "assistant", "system") and isinstance(content, str):
+        return {"role": role, "content": content}  # nearly every turn
     if not turn.keys() <= FIELDS:
         turn = _respelt(turn, row)
     speaker = plain(as_text(turn.get("role")))
     if speaker not in ROLES:
         raise BadRow("a turn's role is missing, or is not system, user, assistant or tool")
     message: Message = {"role": ROLES[speaker], "content": _content(turn.get("content"), row)}
-    if len(turn) == 2 and "content" in turn and speaker != "function_call":
-        return message
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         calls, message["content"] = message["content"], ""

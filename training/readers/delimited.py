@@ -8,19 +8,34 @@ from nodeagent.protocol.errors import Refusal
 
 from . import tables
 from .mapping import Mapping
+from .names import KNOWN, plain
 from .records import BadRow, Records
 from .source import Source
 
 NAMES = {",": "CSV", ";": "CSV with semicolons", "|": "CSV with bars", "\t": "TSV"}
 SAMPLE = 8192
+# A first line of one-word names with one kind of separator, which no title is; or a lone "text".
+BARE_HEADER = re.compile(r'("?\w+"?([,;|\t])"?\w+"?(?:\2"?\w+"?)*|"?(?i:text|content|code)"?)\n')
 
 
-def delimiter_of(head: str) -> str:
+def named_header(head: str, mapping: Mapping) -> str:
+    """The first line with two column names that we know or were given, whatever separates them."""
+    wanted = (KNOWN | {plain(mapping.prompt_column), plain(mapping.answer_column)}) - {""}
+    for line in head.strip().split("\n", tables.HEADER_WITHIN)[: tables.HEADER_WITHIN]:
+        if len({plain(cell.strip('" ')) for cell in re.split("[,;|\t]", line)} & wanted) > 1:
+            return line
+    return ""
+
+
+def delimiter_of(head: str, mapping: Mapping) -> str:
     import clevercsv
 
-    sample = head[:SAMPLE].rpartition("\n")[0] if len(head) > SAMPLE else head
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(NAMES))
-    return (dialect and dialect.delimiter) or ","
+    # Cells of prose, code and Markdown tables are full of every separator, so a header alone tells best.
+    bare = BARE_HEADER.match(head)
+    sample = (bare and bare[1]) or named_header(head, mapping) or head[:SAMPLE].rpartition("\n")[0] or head
+    sample = re.sub("[\0\ud800-\udfff]", "", sample[:SAMPLE])  # it raises on these
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=[each for each in NAMES if each in sample])
+    return dialect.delimiter if dialect and dialect.delimiter in NAMES else ","
 
 
 def records(source: Source, delimiter: str, mapping: Mapping) -> Records:

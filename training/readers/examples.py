@@ -15,7 +15,7 @@ from .shapes import BAD_VERDICTS, Shape, verdict_of
 
 def fingerprint(*texts: str) -> str:
     """Projects remember these for good, so any change here would let exam rows into training."""
-    folded = (" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
+    folded = [" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts]
     return hashlib.blake2b("\n".join(folded).encode(), digest_size=8).hexdigest()
 
 

@@ -23,7 +23,7 @@ def is_lines(source: Source) -> bool:
     first = first.strip()
     if first.startswith("["):
         return first.endswith("]") and bool(rest or LIST_OF_TURNS.match(first))
-    if first == "{":
+    if first.endswith(("{", "[")) or (first.endswith(",") and rest.lstrip().startswith('"')):
         return False
     return source.suffix in (".jsonl", ".ndjson") or (
         first.endswith(("}", "},")) and rest.lstrip()[:1] == "{"

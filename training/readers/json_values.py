@@ -44,9 +44,11 @@ def check_nesting(value: Any, text: str, limits: Limits, line: int) -> None:
 def parse(text: str, limits: Limits, line: int) -> Any:
     """Raises ValueError for what is not JSON."""
     try:
-        value = DECODER.decode(text)
+        value, end = DECODER.raw_decode(text := text.strip())
     except RecursionError:
         raise limits.too_deep(line) from None
+    if end < len(text):
+        raise ValueError("more follows the value")
     check_nesting(value, text, limits, line)
     return value
 

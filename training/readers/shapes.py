@@ -187,8 +187,10 @@ def verdict_of(value: Any) -> str:
 
 def _with_ratings(columns: Columns, shape: Shape, chosen: bool) -> Shape:
     verdict = _spare(columns, shape, names.VERDICT)
-    if verdict_of(value_at(columns.record, verdict)) not in VERDICTS:
-        verdict = ()  # a "label" that names a topic
+    # A "label" may as well name a topic or, beside a column such as "label_text", number a class.
+    is_reply = shape.whole or plain(dotted(shape.answer)) in names.ANSWER
+    if verdict_of(value_at(columns.record, verdict)) not in (VERDICTS if is_reply else ("true", "false")):
+        verdict = ()
     rating = _spare(columns, shape, names.RATING)
     if (verdict or rating) and not chosen:
         which = f"{listed([dotted(shape.whole)])} as both" if shape.whole else "the prompt and answer columns"

@@ -60,12 +60,22 @@ class Source(ExitStack):
         shutil.copyfileobj(self._bytes, unpacked)
         return unpacked
 
+    def _telling_sample(self) -> bytes:
+        """Plain ASCII says nothing of the encoding, and the first accent may come megabytes in.
+
+        The sample ends with that line, so that one damaged byte after it cannot garble a whole UTF-8 file.
+        """
+        self._bytes.seek(0)
+        while block := self._bytes.read(BLOCK) + self._bytes.readline(BLOCK):
+            if block.startswith((codecs.BOM_LE, codecs.BOM_BE)) or b"\0" in block[:4]:
+                return block
+            if not block.isascii():
+                return next(line for line in block.splitlines() if not line.isascii()) + b"\n"
+        return b""
+
     @cached_property
     def _text(self) -> io.TextIOWrapper:
-        self._bytes.seek(0)
-        # The first accent may come megabytes in, and plain ASCII says nothing of the encoding.
-        blocks = iter(lambda: self._bytes.read(BLOCK) + self._bytes.readline(BLOCK), b"")
-        encoding = encoding_of(next((b for b in blocks if not b.isascii() or b"\0" in b), b""))
+        encoding = encoding_of(self._telling_sample())
         if encoding == "cp1252":
             self.notes.add(
                 "The file is not UTF-8, and was read as Windows-1252. "
@@ -86,5 +96,6 @@ class Source(ExitStack):
 
     def lines(self) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(partial(self.text().readline, self.limits.row_bytes + 2), ""), 1):
-            self.limits.check_row(line.removesuffix("\n"), number)
+            if len(line) * 4 > self.limits.row_bytes:
+                self.limits.check_row(line.removesuffix("\n"), number)
             yield number, line.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
