@@ -47,3 +47,25 @@ def dump_line(row: object) -> bytes:
 
 def load_lines(lines: Iterable[bytes]) -> Iterator[Any]:
     return map(json.loads, lines)
+
+
+class ExamRow(TypedDict, total=False):
+    """A prompt (`messages`) with every answer that counts as right, or raw `text` or `input_ids`."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    references: list[Message]
+    text: str
+    input_ids: list[int]
+    key: str
+    group: str
+
+
+def answer_text(message: Message) -> str:
+    """A turn as plain text, with its tool calls written the way most small models write them."""
+    calls = [
+        {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
+        for call in message.get("tool_calls", [])
+    ]
+    tagged = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
+    return "\n".join(filter(None, [message["content"], *tagged]))

@@ -1,0 +1,89 @@
+"""`python -m nodeagent FOLDER`: the node script starts this once the folder is ready."""
+
+import fcntl
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from nodeagent import link
+from nodeagent.agent import Agent, Exit
+from nodeagent.client import Client
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.events import cut_line
+from nodeagent.protocol.folder import write_atomically
+from nodeagent.protocol.messages import Inventory
+
+DISMISSED_STATUS = 3  # a service manager is told not to restart after this one
+logger = logging.getLogger("nodeagent")
+
+
+class Start(BaseModel):
+    """`start.json`, as the node script writes it."""
+
+    url: str
+    agent: str
+    idle_seconds: float | None
+    restart: list[str]  # the command that runs the node script again
+    pythonpath: str  # as it was before the script added the agent
+
+
+class ToHub(logging.Handler):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.agent.log.append(cut_line(record.getMessage(), 1000))
+        self.agent.changed.set()
+
+
+def main(home: Path) -> int:
+    fcntl.flock(os.open(home / "lock", os.O_RDWR), fcntl.LOCK_EX)  # held until this process ends or updates
+    start = Start.model_validate_json((home / "start.json").read_bytes())
+    client = Client(start.url, {"Authorization": f"Bearer {(home / 'token').read_text()}"})
+    tested = Inventory.model_validate_json((home / "self-test.json").read_bytes())
+    agent = Agent(client, home, tested, start.agent, start.idle_seconds)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.raiseExceptions = False  # a closed terminal must not stop the work
+    logger.setLevel(logging.INFO)
+    logger.addHandler(ToHub(agent))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+            signal.signal(number, lambda *_: setattr(agent, "signalled", True))
+
+    agent.recover()
+    threading.Thread(target=link.keep_connected, args=[agent], daemon=True).start()
+    announced = False
+    while not (reason := agent.tick()):
+        if agent.signalled and agent.held() and not announced:
+            logger.info("Saving a checkpoint before leaving. This ends with the current step.")
+            announced = True
+        time.sleep(0.1)
+
+    logger.info("%s", agent.dismissal or reason.value)
+    if reason is Exit.DISMISSED:
+        for attempt in agent.held():
+            attempt.dropped.set()
+            attempt.thread.join(2)
+        return DISMISSED_STATUS
+    if reason is Exit.UPDATE:
+        update(start, client, home)
+    return 0
+
+
+def update(start: Start, client: Client, home: Path) -> None:
+    """Hands over to the hub's present node script, in this same process."""
+    with suppress(Refusal):  # the saved script does as well, and waits for the hub
+        write_atomically(home / "node.py", client.call("GET", "node/script")["script"].encode())
+    os.execve(start.restart[0], start.restart, os.environ | {"PYTHONPATH": start.pythonpath})
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

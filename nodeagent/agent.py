@@ -1,0 +1,158 @@
+"""The node agent: makes the hub's orders true, and decides when this machine leaves."""
+
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+
+from nodeagent import resources
+from nodeagent.attempt import Attempt
+from nodeagent.client import Client
+from nodeagent.protocol.folder import JobFolder
+from nodeagent.protocol.messages import Ack, Heartbeat, Inventory, Orders
+
+logger = logging.getLogger(__name__)
+KEEP_OUTPUTS_SECONDS = 3600  # how long a rented machine waits for a hub that lacks its outputs
+PARTING_SECONDS = 20  # how long a machine that is leaving waits for a hub that does not answer
+
+
+class Exit(Enum):
+    SIGNAL = "Stopped."
+    IDLE = "Nothing to do, so this machine leaves."
+    UPDATE = "The hub has changed, so the agent updates itself."
+    DISMISSED = "The hub has dismissed this machine."
+
+
+class Agent:
+    def __init__(
+        self,
+        client: Client,
+        home: Path,
+        tested: Inventory,
+        code: str,
+        idle_seconds: float | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.client, self.home, self.tested, self.code = client, home, tested, code
+        self.idle_seconds, self.clock = idle_seconds, clock
+        self.heartbeat_seconds = 5.0
+        self.changed = threading.Event()  # the hub should hear from us before the next beat is due
+        self.log: deque[str] = deque(maxlen=40)
+        self.signalled = False
+        self.dismissal = ""
+        self._lock = threading.RLock()
+        self._instance = secrets.token_hex(8)
+        self._inventory, self._measured_at = resources.measure(tested, home), clock()
+        self._attempts: dict[int, Attempt] = {}
+        self._ended: set[int] = set()
+        self._orders: Orders | None = None
+        self._beat = 0
+        self._leaving: tuple[int, float] | None = None  # the first heartbeat that says so, and since when
+        self._heard_at = self._worked_at = clock()
+
+    def recover(self) -> None:
+        """Offers the hub whatever an earlier agent on this disk had not delivered."""
+        for root in (self.home / "jobs").glob("[0-9]*"):
+            self._start(int(root.name), [])
+
+    def held(self) -> list[Attempt]:
+        with self._lock:
+            return list(self._attempts.values())
+
+    def heartbeat(self) -> Heartbeat:
+        with self._lock:
+            self.changed.clear()
+            self._beat += 1
+            return Heartbeat(
+                beat=self._beat,
+                instance=self._instance,
+                agent=self.code,
+                inventory=self._inventory,
+                held=list(self._attempts),
+                leaving=self._leaving is not None,
+                log=[self.log.popleft() for _ in range(len(self.log))],
+            )
+
+    def obey(self, orders: Orders) -> None:
+        with self._lock:
+            self._orders, self._heard_at = orders, self.clock()
+            self.heartbeat_seconds = orders.heartbeat_seconds
+            wanted = {assignment.attempt for assignment in orders.assignments}
+            for attempt in self.held():
+                if attempt.number not in wanted:
+                    attempt.dropped.set()
+            self._start_assigned()
+
+    def acknowledge(self, ack: Ack) -> None:
+        if attempt := self._attempts.get(ack.attempt):
+            attempt.spool.acknowledge(ack.stored)
+
+    def tick(self) -> Exit | None:
+        """One round of housekeeping. Returns the reason to exit, once there is one."""
+        finished = [attempt for attempt in self.held() if not attempt.thread.is_alive()]
+        if finished or self.clock() - self._measured_at >= self.heartbeat_seconds:
+            # Before a device is reported free, so that the next job is not judged by the last one's memory.
+            self._inventory, self._measured_at = resources.measure(self.tested, self.home), self.clock()
+        with self._lock:
+            for attempt in finished:
+                self._ended.add(self._attempts.pop(attempt.number).number)
+                self.changed.set()
+            self._start_assigned()
+            if finished or any(attempt.engine_running for attempt in self.held()):
+                self._worked_at = self.clock()
+            for attempt in self.held() if self.signalled else []:
+                attempt.snapshot("signal")
+            return Exit.DISMISSED if self.dismissal else self._leave(self._wish())
+
+    def _start_assigned(self) -> None:
+        for assignment in self._orders.assignments if self._orders else []:
+            number = assignment.attempt
+            busy = {device for attempt in self.held() if attempt.computing for device in attempt.devices}
+            if (
+                number not in self._attempts
+                and number not in self._ended
+                and busy.isdisjoint(assignment.devices)
+            ):
+                self._start(number, assignment.devices)
+            if assignment.snapshot and number in self._attempts:
+                self._attempts[number].snapshot(assignment.snapshot)
+
+    def _start(self, number: int, devices: list[str]) -> None:
+        attempt = Attempt(number, JobFolder(self.home / "jobs" / str(number)), self.client, devices)
+        self._attempts[number] = attempt
+        attempt.thread.start()
+
+    def _wish(self) -> Exit | None:
+        if self.signalled:
+            return Exit.SIGNAL
+        if self._orders and self._orders.agent != self.code and not self._attempts:
+            return Exit.UPDATE
+        if self.idle_seconds is None or self.clock() - self._worked_at < self.idle_seconds:
+            return None
+        return Exit.IDLE if self._given_up(KEEP_OUTPUTS_SECONDS) else None
+
+    def _given_up(self, patience: float) -> bool:
+        """True when nothing is held but what the hub has failed to take for `patience` seconds."""
+        return all(
+            attempt.troubled_since is not None
+            and self.clock() - attempt.troubled_since >= patience
+            and not attempt.engine_running
+            for attempt in self.held()
+        )
+
+    def _leave(self, wish: Exit | None) -> Exit | None:
+        """Leaving and being given a job cannot both win: the hub places nothing on a machine that has said
+        it is leaving, and its answer to that heartbeat names any job that it placed just before."""
+        if (wish is None) != (self._leaving is None):
+            self._leaving = (self._beat + 1, self.clock()) if wish else None
+            self.changed.set()
+        if self._leaving is None or not self._given_up(PARTING_SECONDS):
+            return None
+        beat, since = self._leaving
+        confirmed = self._orders is not None and self._orders.beat >= beat
+        hub_is_gone = self.clock() - min(since, self._heard_at) >= PARTING_SECONDS
+        return wish if confirmed or hub_is_gone else None

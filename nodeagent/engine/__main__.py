@@ -1,0 +1,45 @@
+"""`python -m nodeagent.engine JOB_DIR` runs that folder's job; `--self-test FILE` tries this computer."""
+
+import argparse
+import faulthandler
+import gc
+import os
+import signal
+import sys
+from pathlib import Path
+
+from nodeagent.children import die_with_parent
+from nodeagent.engine.job import Job
+from nodeagent.protocol.folder import JobFolder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m nodeagent.engine", description=__doc__)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--self-test", action="store_true", help="write the devices that can train to PATH")
+    parser.add_argument("--parent", type=int, help="end as soon as this process has")
+    arguments = parser.parse_args()
+    if arguments.parent:
+        die_with_parent(arguments.parent)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # the agent asks a hung engine where it stands
+    gc.set_threshold(100_000)  # importing torch makes millions of objects that are there to stay
+
+    if arguments.self_test:
+        from nodeagent.engine.selftest import self_test
+
+        self_test(arguments.path)
+    else:
+        job = Job(JobFolder(arguments.path))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: job.interrupt("signal"))
+        job.run()
+    sys.stdout.flush()
+    os._exit(0)  # all is on disk, and taking torch apart costs seconds
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Fits rows into token sequences, marking which tokens carry loss. An answer is never cut."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+from jinja2 import TemplateError
+
+from nodeagent.engine.rendering import Renderer, Tools
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.events import Preview, Span
+from nodeagent.protocol.rows import Example, Message, is_trained, with_system
+
+PREVIEW_ROWS = 3
+PREVIEW_CHARACTERS = 6000
+
+
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    ids: np.ndarray
+    trained: np.ndarray  # true where predicting that token carries loss
+
+    @classmethod
+    def of(cls, prompt: list[int], answer: list[int]) -> "Sequence":
+        ids = np.array(prompt + answer, np.int32)
+        return cls(ids, np.arange(len(ids)) >= len(prompt))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def windows(ids: list[int], length: int) -> list[Sequence]:
+    """Windows overlap by one token, so that every token but the first is predicted exactly once."""
+    starts = range(0, len(ids) - 1, length - 1)
+    return [Sequence.of(ids[start : start + 1], ids[start + 1 : start + length]) for start in starts]
+
+
+def histories(messages: list[Message]) -> Iterable[list[Message]]:
+    """The whole conversation, then ever less: the oldest exchange goes first, the system prompt never."""
+    yield messages
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    for start in range(len(system) + 1, len(messages)):
+        if messages[start]["role"] == "user":
+            yield system + messages[start:]
+
+
+@dataclass
+class Encoder:
+    renderer: Renderer
+    system: str
+    max_length: int
+    vocabulary: int
+    rows: int = 0
+    shortened: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+
+    def encode(
+        self, rows: Iterable[Example], tick: Callable[[], None] = lambda: None
+    ) -> list[list[Sequence]]:
+        """Returns examples, each the sequences of one conversation or one window of text."""
+        examples: list[list[Sequence]] = []
+        for row in rows:
+            self.rows += 1
+            tick()
+            if "messages" not in row:
+                examples += [[window] for window in windows(self.raw_ids(row), self.max_length)]
+                continue
+            try:
+                sequences = self._conversation(with_system(row["messages"], self.system), row.get("tools"))
+            except TemplateError as error:
+                self.dropped[f"the student's template refuses them ({error})"] += 1
+                continue
+            if sequences:
+                examples.append(sequences)
+            else:
+                self.dropped[f"they are longer than the maximum length of {self.max_length:,} tokens"] += 1
+        return examples
+
+    def raw_ids(self, row: Example) -> list[int]:
+        if "text" in row:
+            return self.renderer.document(row["text"])
+        if max(row["input_ids"]) >= self.vocabulary:
+            raise Refusal(
+                f"The data has token id {max(row['input_ids'])}, but the student has only "
+                f"{self.vocabulary:,} tokens: it was tokenised for another model."
+            )
+        return row["input_ids"]
+
+    def _conversation(self, messages: list[Message], tools: Tools) -> list[Sequence]:
+        sequences: list[Sequence] = []
+        whole = True
+        for index, answer in enumerate(messages):
+            if not index or not is_trained(answer):
+                continue
+            for history in histories(messages[:index]):
+                sequence = Sequence.of(*self.renderer.turn(history, answer, tools))
+                if len(sequence) <= self.max_length:
+                    append_turn(sequences, sequence)
+                    break
+                whole = False
+        self.shortened += bool(sequences) and not whole
+        return sequences
+
+    def require_most(self) -> None:
+        if self.dropped.total() * 2 > self.rows:
+            raise Refusal(
+                f"{self.dropped.total():,} of {self.rows:,} rows cannot be trained, because "
+                f"{self.dropped.most_common(1)[0][0]}. Start a round with a greater maximum length, "
+                "another student or other data."
+            )
+
+    def preview(self, examples: list[list[Sequence]]) -> Preview:
+        sequences = [sequence for example in examples for sequence in example]
+        picks = sorted({len(examples) * i // PREVIEW_ROWS for i in range(PREVIEW_ROWS)})
+        return Preview(
+            samples=[self._spans(examples[pick][-1]) for pick in picks],
+            rows=self.rows,
+            shortened=self.shortened,
+            dropped=self.dropped.total(),
+            tokens=sum(map(len, sequences)),
+            trained_tokens=sum(int(sequence.trained.sum()) for sequence in sequences),
+        )
+
+    def _spans(self, sequence: Sequence) -> list[Span]:
+        runs = groupby(
+            zip(sequence.ids.tolist(), sequence.trained.tolist(), strict=True), lambda pair: pair[1]
+        )
+        spans = [
+            Span(text=self.renderer.decode([i for i, _ in run]), trained=trained) for trained, run in runs
+        ]
+        if len(spans) > 20:
+            spans = [Span(text="[…]", trained=False), *spans[-20:]]
+        half = PREVIEW_CHARACTERS // len(spans) // 2
+        for span in spans:
+            if len(span.text) > 2 * half:
+                span.text = f"{span.text[:half]} […] {span.text[-half:]}"
+        return spans
+
+
+def append_turn(sequences: list[Sequence], turn: Sequence) -> None:
+    """Joins a turn to the one before when its prompt starts with exactly those tokens. A template that
+    rewrites earlier turns, as those with think blocks do, leaves each turn a sequence of its own."""
+    if sequences and np.array_equal(turn.ids[: len(sequences[-1])], sequences[-1].ids):
+        earlier = sequences.pop()
+        turn.trained[: len(earlier)] = earlier.trained
+    sequences.append(turn)

@@ -1,0 +1,117 @@
+"""The engine's side of a job folder: events out, stop requests in, and one exit path for the result."""
+
+import errno
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.events import BaseEvent, Log, Phase
+from nodeagent.protocol.folder import JobFolder, Task, write_atomically
+from nodeagent.protocol.messages import Result
+from nodeagent.protocol.specs import TrainSpec
+
+MIB = 2**20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Ending(Exception):
+    """Ends the job from any depth, with this result."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+class Job:
+    def __init__(self, folder: JobFolder) -> None:
+        folder.create()
+        self.folder = folder
+        self.task = Task.model_validate_json(folder.task.read_bytes())
+        self.started = time.monotonic()
+        self._cause = ""
+        self._saved_at = self.started
+        self._phase = ("", 0.0)
+
+    def run(self) -> Result:
+        try:
+            self.reserve(0)
+            result = self._work()
+        except Ending as ending:
+            result = ending.result
+        except Refusal as refusal:
+            result = Result(outcome="failed", cause="refused", detail=str(refusal))
+        except Exception as error:
+            self.folder.reserve.unlink(missing_ok=True)
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                result = Result(outcome="snapshot", cause="disk")
+            else:
+                self.log(traceback.format_exc())
+                result = Result(
+                    outcome="crashed", cause="exception", detail=f"{type(error).__name__}: {error}"
+                )
+        self.folder.reserve.unlink(missing_ok=True)
+        write_atomically(self.folder.result, result.model_dump_json().encode())
+        return result
+
+    def _work(self) -> Result:
+        self.phase("Starting")
+        if isinstance(self.task.spec, TrainSpec):
+            from nodeagent.engine.train import Training
+
+            return Training(self, self.task.spec).run()
+        from nodeagent.engine.exam import sit
+
+        return sit(self, self.task.spec)
+
+    def emit(self, event: BaseEvent) -> None:
+        self._with_room(partial(self.folder.append, event))
+
+    def log(self, text: str) -> None:
+        for line in text.splitlines():
+            self.emit(Log(text=line))
+
+    def phase(self, name: str, done: int | None = None, total: int | None = None, unit: str = "") -> None:
+        """Names the phase, and reports progress within it at most twice a second."""
+        now = time.monotonic()
+        if name != self._phase[0] or now - self._phase[1] > 0.5 or (total and done == total):
+            self._phase = (name, now)
+            self.emit(Phase(name=name, done=done, total=total, unit=unit))
+
+    def pulse(self) -> None:
+        self._with_room(self.folder.pulse.touch)
+
+    def interrupt(self, cause: str) -> None:
+        self._cause = self._cause or cause
+
+    def stop_cause(self) -> str:
+        return self.folder.stop_cause() or self._cause
+
+    def checkpoint_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self.task.spec.checkpoint_every
+
+    def save_checkpoint(self, step: int, data: bytes) -> None:
+        self.write(self.folder.checkpoint(step), data)
+        for older in self.folder.saved_steps()[:-1]:
+            self.folder.checkpoint(older).unlink()  # an upload in progress has its own descriptor
+        self._saved_at = time.monotonic()
+
+    def write(self, path: Path, data: bytes) -> None:
+        self._with_room(partial(write_atomically, path, data))
+
+    def reserve(self, size: int) -> None:
+        """Takes the disk space for one save of `size` bytes now, so that a snapshot fits whatever happens."""
+        with self.folder.reserve.open("wb") as file:
+            for _ in range(size // MIB + 2):
+                file.write(bytes(MIB))
+
+    def _with_room(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            self.folder.reserve.unlink(missing_ok=True)
+            self.interrupt("disk")
+            write()

@@ -1,0 +1,118 @@
+"""Turns conversations into tokens. Training and exams both go through here, so they cannot disagree."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import Message, answer_text
+
+Tools = list[dict[str, Any]] | None
+
+# For a student that has no chat template of its own.
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+MARK = "roundhouse_probe"
+QUESTION: Message = {"role": "user", "content": "?"}
+
+
+class Renderer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise Refusal(
+                f"The student's tokenizer cannot be loaded. {str(error).splitlines()[0]}"
+            ) from error
+        self.is_plain = not self._chat.chat_template
+        if self.is_plain:
+            self._chat.chat_template = PLAIN_TEMPLATE
+        # transformers rebuilds some tokenizers and loses rules on the way (SmolLM2's digit splitting).
+        original = folder / "tokenizer.json"
+        source = original.read_text("utf-8") if original.exists() else self._chat.backend_tokenizer.to_str()
+        self._tokens = Tokenizer.from_str(source)
+        self._tokens.no_padding()
+        self._tokens.no_truncation()
+        self._tokens.add_tokens([token for _, token in sorted(self._chat.added_tokens_decoder.items())])
+        self.tokenizer_hash = hashlib.sha256(source.encode()).hexdigest()
+        self.template_hash = hashlib.sha256(str(self._chat.chat_template).encode()).hexdigest()
+        self.knows_tools = self._probe_tools()
+        self.end = self._probe_end()
+        self.eos: int = self.end if self._chat.eos_token_id is None else self._chat.eos_token_id
+        self.bos: int = self.eos if self._chat.bos_token_id is None else self._chat.bos_token_id
+
+    def encode(self, text: str) -> list[int]:
+        # The template has written BOS already.
+        return self._tokens.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokens.decode(ids, skip_special_tokens=False)
+
+    def document(self, text: str) -> list[int]:
+        return [self.bos, *self.encode(text), self.eos]
+
+    def prompt(self, messages: list[Message], tools: Tools) -> list[int]:
+        return self.encode(self._render(messages, tools, ask=True))
+
+    def turn(self, messages: list[Message], answer: Message, tools: Tools) -> tuple[list[int], list[int]]:
+        """The prompt that inference would build, and the answer that follows it up to its end token."""
+        prompt = self._render(messages, tools, ask=True)
+        whole = self._render([*messages, answer], tools, ask=False)
+        ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else answer_text(answer))
+        if self.end in ids:
+            del ids[len(ids) - 1 - ids[::-1].index(self.end) :]
+        return self.encode(prompt), [*ids, self.end]
+
+    def _render(self, messages: list[Message], tools: Tools, ask: bool) -> str:
+        if not self.knows_tools:
+            messages, tools = spell_out_tools(messages, tools), None
+        return self._apply(messages, tools, ask)
+
+    def _apply(self, messages: list[Message], tools: Tools, ask: bool) -> str:
+        return self._chat.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=ask, tokenize=False, enable_thinking=False
+        )
+
+    def _probe_tools(self) -> bool:
+        call = {"id": "abc123xyz", "type": "function", "function": {"name": MARK, "arguments": {}}}
+        try:
+            calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return MARK in self._apply([QUESTION, calling], None, ask=False)
+        except TemplateError:
+            return False
+
+    def _probe_end(self) -> int:
+        """The token that closes an answer in this template, which need not be the tokenizer's EOS."""
+        tail = self._apply([QUESTION, {"role": "assistant", "content": MARK}], None, False).rpartition(MARK)[
+            2
+        ]
+        added = self._tokens.get_added_tokens_decoder()
+        end = next((i for i in self.encode(tail) if i in added and added[i].content.strip()), None)
+        if end is None and self._chat.eos_token_id is None:
+            raise Refusal("The student has no token that ends an answer, so it could never learn to stop.")
+        return self._chat.eos_token_id if end is None else end
+
+
+def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:
+    """Writes tools, calls and results as text, for a template that would silently leave them out."""
+    spelled: list[Message] = [
+        {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if message["role"] == "tool"
+        else {"role": message["role"], "content": answer_text(message)}
+        for message in messages
+    ]
+    if tools:
+        listing = "\n".join(
+            ["<tools>", *(json.dumps(tool, ensure_ascii=False) for tool in tools), "</tools>"]
+        )
+        own = spelled.pop(0)["content"] + "\n\n" if spelled[0]["role"] == "system" else ""
+        spelled.insert(0, {"role": "system", "content": own + listing})
+    return spelled

@@ -1,0 +1,84 @@
+"""What a job reports while it runs. Any event that has `text` is also a line of the log."""
+
+import time
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+LOG_LINE_BYTES = 8 * 1024
+CUT_MARK = " [line cut]"
+
+
+def cut_line(text: str, limit: int = LOG_LINE_BYTES) -> str:
+    """Makes any output storable: within the limit, and without NUL, which PostgreSQL refuses."""
+    data = text.replace("\0", "").encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    return data[: limit - len(CUT_MARK)].decode(errors="ignore") + CUT_MARK
+
+
+class BaseEvent(BaseModel):
+    at: float = Field(default_factory=time.time, ge=0, lt=1e11)
+    text: str = ""
+
+
+class Log(BaseEvent):
+    kind: Literal["log"] = "log"
+
+
+class Phase(BaseEvent):
+    kind: Literal["phase"] = "phase"
+    name: str
+    done: int | None = None
+    total: int | None = None
+    unit: str = ""
+
+
+class Loaded(BaseEvent):
+    kind: Literal["loaded"] = "loaded"
+    revision: str
+    parameters: int
+
+
+class Span(BaseModel):
+    text: str
+    trained: bool
+
+
+class Preview(BaseEvent):
+    """What the model sees: a few rows through the student's template, and what fitting them cost."""
+
+    kind: Literal["preview"] = "preview"
+    samples: list[list[Span]]
+    rows: int
+    shortened: int
+    dropped: int
+    tokens: int
+    trained_tokens: int
+
+
+class Step(BaseEvent):
+    """A number that is not finite travels as null."""
+
+    kind: Literal["step"] = "step"
+    step: int
+    steps: int
+    loss: float | None
+    epoch: float | None = None
+    lr: float | None = None
+    grad_norm: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_mib: int | None = None
+    seconds_left: float | None = None
+
+
+class Validation(BaseEvent):
+    kind: Literal["validation"] = "validation"
+    step: int
+    loss: float | None
+    best_step: int | None = None
+    best_loss: float | None = None
+
+
+Event = Annotated[Log | Phase | Loaded | Preview | Step | Validation, Field(discriminator="kind")]
+EVENT: TypeAdapter[Event] = TypeAdapter(Event)

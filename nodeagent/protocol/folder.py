@@ -1,0 +1,78 @@
+"""A job's folder: all that passes between the agent and the engine."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from nodeagent.protocol.events import BaseEvent
+from nodeagent.protocol.messages import Result
+from nodeagent.protocol.specs import Spec
+
+
+class Task(BaseModel):
+    spec: Spec
+    device: str = "cpu"
+    deadline: float | None = None  # by the machine's clock
+    memory_setbacks: int = 0
+
+
+class JobFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.task = root / "spec.json"
+        self.inputs = root / "inputs"
+        self.outputs = root / "outputs"
+        self.checkpoints = root / "checkpoints"
+        self.events = root / "events.jsonl"  # the engine's standard output and error go here too
+        self.stop = root / "stop"  # a symbolic link to the cause, which a full disk still has room for
+        self.pulse = root / "pulse"  # touched to show life during a long step
+        self.reserve = root / "reserve"  # holds the room for one more save, and is deleted to free it
+        self.result = root / "result.json"
+
+    def create(self) -> None:
+        for folder in (self.inputs, self.outputs, self.checkpoints):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def append(self, event: BaseEvent) -> None:
+        # The first newline ends whatever a progress bar, or a write to a full disk, left unfinished.
+        with self.events.open("ab") as file:
+            file.write(b"\n" + event.model_dump_json().encode() + b"\n")
+
+    def request_stop(self, cause: str) -> None:
+        if not self.stop_cause():
+            self.stop.symlink_to(cause)
+
+    def stop_cause(self) -> str:
+        return str(self.stop.readlink()) if self.stop.is_symlink() else ""
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09}"
+
+    def saved_steps(self) -> list[int]:
+        return sorted(int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-*"))
+
+    def read_result(self) -> Result | None:
+        return Result.model_validate_json(self.result.read_bytes()) if self.result.exists() else None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a kill or a power cut, `path` is either whole or as it was before."""
+    unfinished = path.with_name(f".{path.name}.part")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,146 @@
+"""What a machine and the hub say to each other.
+
+The hub never sends a command: it repeats the whole of what a machine should be doing, and the machine
+makes that true. So any message may be lost or come twice. Fields are only ever added, with defaults,
+because an agent that is busy outlives an upgrade of the hub.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from nodeagent.protocol.events import Event
+
+VERSION = 1
+SOCKET_PATH = "/ws/machine/"
+ATTEMPT_HEADER = "Roundhouse-Attempt"
+PIECE_BYTES = 8 * 1024 * 1024
+ATTEMPT_OVER = 410  # the HTTP status for any request that names an attempt which has ended
+
+# Why a snapshot was taken. The owner's causes stop the job; the machine's put it back in the queue.
+OwnerCause = Literal["requested", "deadline", "cost"]
+MachineCause = Literal["signal", "disk", "memory", "time_limit", "pause", "restart"]
+Cause = OwnerCause | MachineCause
+
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")]
+Mib = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class DeviceInfo(BaseModel):
+    key: str = Field(pattern=r"^(cpu|mps|cuda:\d{1,3})$")
+    name: str = Field(max_length=200)
+    total_mib: Mib
+    free_mib: Mib
+    uuid: str = ""
+
+
+class Inventory(BaseModel):
+    system: str = ""
+    versions: dict[str, str] = {}
+    devices: list[DeviceInfo] = Field([], max_length=64)
+    ram_mib: Mib = 0
+    ram_free_mib: Mib = 0
+    disk_free_mib: Mib = 0
+
+
+class Heartbeat(BaseModel):
+    type: Literal["heartbeat"] = "heartbeat"
+    version: int = VERSION
+    beat: int
+    instance: str = Field(max_length=32)  # new for each start of the agent
+    agent: str = Field(max_length=64)  # the hash of the code that it runs
+    inventory: Inventory
+    held: list[int] = []  # attempts that occupy a device, or have something left to deliver
+    leaving: bool = False
+    log: list[str] = []
+
+
+class Events(BaseModel):
+    type: Literal["events"] = "events"
+    attempt: int
+    first: int = Field(ge=1)  # an attempt numbers its events from one
+    events: list[Event]
+
+
+class Assignment(BaseModel):
+    attempt: int
+    devices: list[str]
+    snapshot: Cause | None = None
+
+
+class Orders(BaseModel):
+    type: Literal["orders"] = "orders"
+    beat: int  # the newest heartbeat that these take into account
+    assignments: list[Assignment]
+    agent: str
+    heartbeat_seconds: float
+
+
+class Ack(BaseModel):
+    type: Literal["ack"] = "ack"
+    attempt: int
+    stored: int  # every event up to this number is committed
+
+
+class Dismissed(BaseModel):
+    type: Literal["dismissed"] = "dismissed"
+    reason: str
+
+
+FROM_MACHINE: TypeAdapter[Heartbeat | Events] = TypeAdapter(
+    Annotated[Heartbeat | Events, Field(discriminator="type")]
+)
+FROM_HUB: TypeAdapter[Orders | Ack | Dismissed] = TypeAdapter(
+    Annotated[Orders | Ack | Dismissed, Field(discriminator="type")]
+)
+
+
+# The rest travels over HTTP.
+
+
+class FileRef(BaseModel):
+    id: int
+    name: FileName
+    size: int
+    sha256: Sha256
+
+
+class CheckpointRef(FileRef):
+    step: int = Field(ge=0, lt=2**31)
+
+
+class Briefing(BaseModel):
+    title: str
+    spec: dict[str, Any]
+    inputs: list[FileRef]
+    checkpoints: list[CheckpointRef]  # newest first
+    seconds_left: float | None = None
+    memory_setbacks: int = 0  # how many earlier attempts ran short of memory
+    stored_events: int = 0
+
+
+class Result(BaseModel):
+    """How the engine ended. `failed` would fail again anywhere; `crashed` is worth another attempt."""
+
+    outcome: Literal["done", "snapshot", "failed", "crashed"]
+    cause: str = Field("", max_length=32)
+    detail: str = ""
+    outputs: list[FileName] = []
+    summary: dict[str, Any] = {}
+    damaged_step: int | None = None  # a checkpoint that had the right hash and still could not be read
+
+
+class Report(BaseModel):
+    """An attempt's last word."""
+
+    result: Result
+    files: list[FileRef] = []
+    events: int = 0
+
+
+class UploadState(BaseModel):
+    id: int
+    state: Literal["receiving", "assembling", "stored", "damaged"]
+    received: int
+    sha256: str = ""

@@ -1,0 +1,67 @@
+"""What each kind of job is asked to do. The hub writes these, and the engine reads them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+# Names of input and output files.
+TRAIN_ROWS = "train.jsonl"
+VALIDATION_ROWS = "validation.jsonl"
+EXAM_ROWS = "exam.jsonl"
+ANSWERS = "answers.jsonl"
+ADAPTER = "adapter.tar.gz"
+
+
+class Student(BaseModel):
+    id: str
+    revision: str = ""  # a commit, or a folder's hash; empty until the hub or a machine has pinned it
+
+    @property
+    def is_folder(self) -> bool:
+        return self.id.startswith(("/", "~"))
+
+
+class Recipe(BaseModel):
+    """All that decides the adapter, besides the student and the data."""
+
+    epochs: float | None = Field(None, gt=0, le=10_000)  # three, unless `max_steps` is given
+    max_steps: int | None = Field(None, ge=1, le=100_000_000)
+    batch_size: int = Field(16, ge=1, le=65_536)
+    lr: float = Field(2e-4, gt=0, allow_inf_nan=False)
+    rank: int = Field(16, ge=1, le=1024)
+    max_length: int = Field(2048, ge=8, le=1_048_576)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+class TrainSpec(BaseModel):
+    kind: Literal["train"] = "train"
+    student: Student
+    system: str = ""
+    recipe: Recipe = Recipe()
+    checkpoint_every: float = 300
+    fit: bool = False
+    exam_rows: int = 0  # with `fit`, time is left over for sitting these
+
+
+class ExamSpec(BaseModel):
+    kind: Literal["exam"] = "exam"
+    student: Student
+    system: str = ""
+    # In bytes, since a limit in tokens would be a different exam for each tokenizer.
+    answer_limit: int
+    checkpoint_every: float = 30
+
+
+Spec = Annotated[TrainSpec | ExamSpec, Field(discriminator="kind")]
+
+
+class Answer(BaseModel):
+    """One line of a sitting's output."""
+
+    row: int
+    text: str = ""
+    stopped: bool = True  # false when the answer limit cut it off
+    tokens: int = 0
+    # The first reference's negative log-probability, and its length in tokens.
+    nats: float | None = None
+    reference_tokens: int = 0
