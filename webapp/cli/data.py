@@ -1,6 +1,5 @@
 """`roundhouse data`: check or convert a dataset on this computer, with no hub."""
 
-import re
 import shutil
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import typer
 
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import dump_line, with_system
+from webapp.cli.output import AsJson, safe
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -35,7 +35,6 @@ SystemFile = Annotated[
 AcceptSkipped = Annotated[
     bool, typer.Option("--accept-skipped", help="Go on even if many rows are left out.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 BAR_WIDTH = 24
 
@@ -82,7 +81,7 @@ def convert(
     with tempfile.TemporaryFile() as rows:
         choices = (prompt_column, answer_column, group_column, input_column, sheet)
         report = _read(file, choices, system_file, rows)
-        _print_lines(_remarks(report), Console(stderr=True))
+        print_remarks(report, Console(stderr=True))
         _confirm(report, accept_skipped)
         rows.seek(0)
         out = sys.stdout.buffer
@@ -178,6 +177,10 @@ def print_report(report: "Report", console: "Console") -> None:
     _print_lines(lines, console)
 
 
+def print_remarks(report: "Report", console: "Console") -> None:
+    _print_lines(_remarks(report), console)
+
+
 def _remarks(report: "Report") -> list[str]:
     lines = [f"Left out {_rows(bad.count)}: {bad.reason} ({bad.where()})" for bad in report.left_out]
     lines += [f"Note: {note}" for note in report.notes]
@@ -203,7 +206,7 @@ def _rows(count: int) -> str:
 
 def _print_lines(lines: list[str], console: "Console") -> None:
     for line in lines:
-        safe = re.sub(r"[\0-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], line)
+        text = safe(line).replace("\n", "\\n").replace("\t", "\\t")
         console.out(
-            safe.encode(console.encoding, "backslashreplace").decode(console.encoding), highlight=False
+            text.encode(console.encoding, "backslashreplace").decode(console.encoding), highlight=False
         )

@@ -1,0 +1,37 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from unfold.admin import ModelAdmin
+
+from machines.fleet import joining
+from machines.models import Machine
+
+
+class ReadOnlyAdmin(ModelAdmin):
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+@admin.register(Machine)
+class MachineAdmin(ReadOnlyAdmin):
+    list_display = ["name", "owner", "kind", "state", "seen_at"]
+    list_filter = ["kind", "owner"]
+    search_fields = ["name", "owner__username"]
+    fields = ["name", "owner", "kind", "state", "created_at", "seen_at", "revoked_at", "inventory"]
+    actions = ["revoke"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Machine]:
+        return Machine.objects.with_devices()
+
+    @admin.action(description="Revoke")
+    def revoke(self, request: HttpRequest, machines: QuerySet[Machine]) -> None:
+        for machine in machines:
+            joining.revoke(machine)

@@ -1,0 +1,1 @@
+"""Stored files: uploads in pieces, downloads by range, and what is kept."""

@@ -1,0 +1,1 @@
+"""Machines: how they join, what they run, and whether they are there."""

@@ -1,0 +1,27 @@
+"""The line that an owner pastes, and the node script that it fetches."""
+
+import json
+import shlex
+
+from django.template.loader import render_to_string
+from django.urls import reverse
+
+from machines.models.fleet import Kind
+from webapp.accounts.models import Hub
+
+FILE = "roundhouse-node.py"
+RENTED_IDLE_MINUTES = 15
+
+
+def line(url: str, code: str, kind: str) -> str:
+    # Not piped into Python, which would exit 0 after a failed download and leave an orphan after Stop.
+    fetch = f"curl -fsS {shlex.quote(url + reverse('join', args=[code]))} -o {FILE}"
+    # In a notebook `exec` lets Stop reach the agent; in a terminal it would close the user's shell.
+    return f"{fetch} && python3 {FILE}" if kind == Kind.SHELL else f"!{fetch} && exec python3 {FILE}"
+
+
+def render(url: str, code: str, kind: str) -> str:
+    idle_minutes = 0 if kind == Kind.SHELL else RENTED_IDLE_MINUTES
+    values = {"url": url, "hub": Hub.get().uid.hex, "code": code, "idle_minutes": idle_minutes}
+    # One string literal holds every value, so none of them can become code.
+    return render_to_string("node/node.py", {"values": json.dumps(json.dumps(values))[1:-1]})

@@ -1,0 +1,1 @@
+"""The life of a job: its moves, leases, events, checkpoints and placement."""

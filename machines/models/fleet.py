@@ -1,0 +1,148 @@
+from datetime import timedelta
+from functools import cached_property
+from typing import Self
+
+from django.conf import settings
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.timesince import timeuntil
+
+from nodeagent.protocol.messages import Inventory
+from webapp.accounts.models import OwnedQuerySet, User
+
+
+class Kind(models.TextChoices):
+    SHELL = "shell"
+    COLAB = "colab"
+
+
+class JoinCodeQuerySet(OwnedQuerySet["JoinCode"]):
+    def usable(self) -> Self:
+        unspent = models.Q(reusable=True) | models.Q(machine=None)
+        return self.filter(unspent, revoked_at=None, expires_at__gt=timezone.now())
+
+
+class JoinCode(models.Model):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="+")
+    digest = models.CharField(max_length=64, unique=True)
+    kind = models.CharField(max_length=16, choices=Kind)
+    name = models.CharField(max_length=60, blank=True)
+    reusable = models.BooleanField()  # each use rejoins as the same machine, and ends its earlier token
+    machine = models.ForeignKey("Machine", models.CASCADE, null=True, related_name="codes")
+    created_at = models.DateTimeField(auto_now_add=True)
+    expires_at = models.DateTimeField()
+    revoked_at = models.DateTimeField(null=True)
+
+    objects = JoinCodeQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.name or f"{self.kind} code {self.pk}"
+
+    @property
+    def lasts_text(self) -> str:
+        return timeuntil(self.expires_at + timedelta(minutes=1), depth=1)
+
+
+class MachineQuerySet(OwnedQuerySet["Machine"]):
+    def active(self) -> Self:
+        return self.filter(revoked_at=None, owner__is_active=True)
+
+    def with_devices(self) -> Self:
+        return self.select_related("owner").prefetch_related("devices__attempt__job")
+
+
+class Machine(models.Model):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="machines")
+    name = models.CharField(max_length=64)
+    kind = models.CharField(max_length=16, choices=Kind)
+    digest = models.CharField(max_length=64, unique=True)
+    paused = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+    revoked_at = models.DateTimeField(null=True)
+
+    # From its newest heartbeat.
+    seen_at = models.DateTimeField(null=True)
+    connection = models.CharField(max_length=32, blank=True)  # empty while it has no socket
+    instance = models.CharField(max_length=32, blank=True)
+    agent = models.CharField(max_length=64, blank=True)
+    beat = models.BigIntegerField(default=0)
+    leaving = models.BooleanField(default=False)
+    inventory = models.JSONField(default=dict)
+
+    objects = MachineQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "name"], condition=models.Q(revoked_at=None), name="one_machine_of_a_name"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("machine", args=[self.pk])
+
+    @cached_property
+    def stock(self) -> Inventory:
+        return Inventory(**self.inventory)
+
+    @property
+    def online(self) -> bool:
+        recently = timezone.now() - timedelta(seconds=settings.LEASE_SECONDS / 2)
+        return bool(self.connection and self.seen_at and self.seen_at > recently)
+
+    @property
+    def state(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        if not self.online:
+            joining = not self.seen_at and timezone.now() - self.created_at < timedelta(hours=1)
+            return "joining" if joining else "offline"
+        if self.paused:
+            return "paused"
+        return "busy" if any(device.attempt_id for device in self.devices.all()) else "idle"
+
+
+class Device(models.Model):
+    machine = models.ForeignKey(Machine, models.CASCADE, related_name="devices")
+    key = models.CharField(max_length=16)
+    name = models.CharField(max_length=200)
+    total_mib = models.IntegerField()
+    free_mib = models.IntegerField()
+    offered = models.BooleanField(default=True)
+    keep_free_mib = models.PositiveIntegerField(default=0)
+    # One column, so one attempt. It stays set after the attempt has ended, until the machine lets go.
+    attempt = models.ForeignKey("machines.Attempt", models.SET_NULL, null=True, related_name="+")
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [models.UniqueConstraint(fields=["machine", "key"], name="one_device_of_a_key")]
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def used_mib(self) -> int:
+        return self.total_mib - self.free_mib
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.key != "cpu"
+
+
+class MachineLine(models.Model):
+    """A line of a machine's own log. Only the newest are kept."""
+
+    machine = models.ForeignKey(Machine, models.CASCADE, related_name="lines")
+    at = models.DateTimeField(auto_now_add=True)
+    text = models.TextField()
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return self.text

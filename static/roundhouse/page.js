@@ -1,0 +1,34 @@
+// What every page does: Copy buttons, confirmations, and keeping the parts marked `data-live` up to date.
+
+import { listen, redraw, released } from "./socket.js";
+
+addEventListener("click", async (event) => {
+  const button = event.target.closest("button");
+  if (button?.dataset.confirm && !confirm(button.dataset.confirm)) event.preventDefault();
+  if (button?.matches("[data-copy]")) {
+    const code = button.previousElementSibling;
+    getSelection().selectAllChildren(code);
+    // The clipboard's API is missing on a plain http address in a local network.
+    await (navigator.clipboard?.writeText(code.textContent) ?? document.execCommand("copy"));
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  }
+});
+
+async function refresh() {
+  if (!document.querySelector("[data-live]")) return;
+  const response = await fetch(location.href);
+  if (!response.ok || response.redirected) return;
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  await released();
+  for (const part of document.querySelectorAll("[data-live]")) {
+    const fresh = page.getElementById(part.id);
+    const settled = !fresh?.hasAttribute("data-live");
+    if (settled && part.dataset.live === "reload") return location.reload();
+    if (fresh) redraw(part, fresh.innerHTML);
+    if (settled) part.removeAttribute("data-live");
+  }
+  dispatchEvent(new Event("redrawn"));
+}
+
+if (document.querySelector("[data-live]")) listen("/ws/page/", { pause: 700, receive: refresh });

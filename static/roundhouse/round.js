@@ -1,0 +1,32 @@
+// The round page.
+
+import { LossChart } from "./charts.js";
+import { Log } from "./log.js";
+import { listen, redraw, released } from "./socket.js";
+
+const chart = new LossChart(document.getElementById("loss"));
+const log = new Log(document.getElementById("log-card"));
+let cursor = "";
+
+for (const name of ["smooth", "logarithmic"]) {
+  document.getElementById(name).onchange = (event) => {
+    chart[name] = event.target.checked;
+    chart.draw();
+  };
+}
+
+listen(document.getElementById("round").dataset.socket, {
+  pause: 250,
+  ready: () => cursor,
+  async receive(news) {
+    cursor = news.cursor;
+    if (news.tail) log.reset(news.tail);
+    log.append(news.lines);
+    if (news.chart) chart.data = news.chart;
+    if (news.points) Object.assign(chart.data, { loss: [...chart.data.loss, ...news.points], steps: news.steps });
+    if (news.chart || news.points.length) chart.draw();
+    await released();
+    for (const [id, html] of Object.entries(news.parts)) redraw(document.getElementById(id), html);
+    document.title = document.querySelector("[data-title]").dataset.title;
+  },
+});

@@ -1,0 +1,323 @@
+"""Makes this computer a Roundhouse machine. It needs only Python's standard library.
+
+All that it installs goes into one folder, ROUNDHOUSE_NODE_HOME (by default ~/.roundhouse/node), and deleting
+that folder undoes it. Run it again on the same disk, and this is the same machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import http.client
+import io
+import json
+import os
+import plistlib
+import re
+import secrets
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+import venv
+import zipfile
+from pathlib import Path
+from typing import Any
+
+HUB = json.loads("{{ values|safe }}")
+TOKEN_REVOKED = 409
+FINAL = 3  # the exit status for what another try would not mend
+VERSIONS = """
+import importlib.metadata as m, json, sys
+def version(name):
+    try: return m.version(name)
+    except m.PackageNotFoundError: return None
+print(json.dumps({name: version(name) for name in sys.argv[1:]}))
+"""
+
+
+class Failure(Exception):
+    def __init__(self, sentence: str, status: int = 1, http_status: int = 0) -> None:
+        super().__init__(sentence)
+        self.status, self.http_status = status, http_status
+
+
+class Node:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.url = options.url.rstrip("/")
+        self.root = (
+            Path(os.environ.get("ROUNDHOUSE_NODE_HOME") or "~/.roundhouse/node").expanduser().resolve()
+        )
+        self.home = self.root / HUB["hub"]  # by the hub's id, so that its address may change
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # One overlay for each Python that runs this, since an overlay builds on that Python's packages.
+        host = hashlib.sha256((sys.prefix + sys.version).encode()).hexdigest()[:12]
+        self.overlay = self.home / f"overlay-{host}"
+        self.python = str(self.overlay / "bin" / "python")
+        self.token = ""
+        self.registered = False
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(text, flush=True)
+        self.tell_hub(text)
+
+    def tell_hub(self, text: str) -> None:
+        if self.registered:
+            with contextlib.suppress(Failure):
+                self.request("log", {"lines": [text]}, tries=1)
+
+    def request(self, path: str, body: object = None, tries: int = 3) -> bytes:
+        headers = {"Authorization": f"Bearer {self.token}", "User-Agent": "roundhouse-node"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url}/api/v1/node/{path}", data, headers)
+        request.add_header("Content-Type", "application/json")
+        while True:
+            try:
+                with urllib.request.urlopen(request, timeout=20) as response:
+                    return response.read()
+            except urllib.error.HTTPError as error:
+                if error.code < 500 and error.headers.get_content_type() == "application/json":
+                    raise Failure(json.load(error).get("detail", error.reason), FINAL, error.code) from None
+                problem = f"it answered {error.code}"
+            except (OSError, http.client.HTTPException) as error:
+                problem = str(getattr(error, "reason", error))
+            tries -= 1
+            if tries <= 0 and not (self.options.wait and path != "log"):
+                raise Failure(f"Cannot reach the hub at {self.url} ({problem}).")
+            time.sleep(1 if tries > 0 else 5)
+
+    def lock(self) -> None:
+        import fcntl
+
+        self.lock_file = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(self.lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Failure(f"This machine is already running, from {self.root}.") from None
+
+    def register(self) -> dict[str, Any]:
+        """The token is saved before it is sent, so a lost answer costs nothing."""
+        path = self.home / "token"
+        self.token = path.read_text() if path.exists() else ""
+        if not self.token:
+            self.token = "rhm_" + secrets.token_hex(32)
+            path.touch(mode=0o600)
+            path.write_text(self.token)
+        body = {"hub": HUB["hub"], "token": self.token, "code": HUB["code"], "hostname": socket.gethostname()}
+        try:
+            answer = json.loads(self.request("register", body))
+        except Failure as failure:
+            if failure.http_status != TOKEN_REVOKED or not HUB["code"]:
+                raise
+            path.unlink()
+            return self.register()
+        self.registered = True
+        self.say(f"Joined {self.url} as {answer['name']}, a machine of {answer['owner']}.")
+        return answer
+
+    def fetch_agent(self, sha256: str) -> Path:
+        folder = self.home / f"agent-{sha256[:12]}"
+        if not folder.exists():
+            self.say("Downloading the agent.")
+            data = self.request("agent.zip")
+            if hashlib.sha256(data).hexdigest() != sha256:
+                raise Failure("The agent arrived damaged: its SHA-256 is not the hub's. Run the line again.")
+            for older in self.home.glob("agent-*"):
+                shutil.rmtree(older)
+            zipfile.ZipFile(io.BytesIO(data)).extractall(self.home / "agent-new")
+            (self.home / "agent-new").rename(folder)
+        return folder
+
+    def make_overlay(self) -> None:
+        """A virtual environment that sees the host's packages behind its own. pip then takes what the host
+        has, torch above all, as installed, and can write only here."""
+        packages = self.overlay / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+        link = packages / "host.pth"
+        if not link.exists():
+            venv.create(self.overlay, symlinks=True)
+        folders = ([site.getusersitepackages()] if site.ENABLE_USER_SITE else []) + site.getsitepackages()
+        link.write_text("".join(f"import site; site.addsitedir({folder!a})\n" for folder in folders))
+
+    def install(self, requirements: Path) -> None:
+        wanted = dict(line.split(">=") for line in requirements.read_text().split())
+        query = subprocess.run([self.python, "-c", VERSIONS, "pip", *wanted], capture_output=True, check=True)
+        found = json.loads(query.stdout)
+        missing = [name for name in wanted if not found[name] or release(found[name]) < release(wanted[name])]
+        if not missing:
+            return
+        self.say(f"Installing {', '.join(missing)} into {self.overlay}.")
+        needed = [f"{name}>={least}" for name, least in wanted.items()]
+        if "torch" not in missing:
+            needed.append(f"torch=={found['torch']}")
+        if not found["pip"]:
+            self.run("Installing pip", "-m", "ensurepip")
+        self.run(
+            f"Installing {', '.join(missing)}", "-m", "pip", "install", "--no-input", "--no-user", *needed
+        )
+
+    def run(self, what: str, *arguments: str, pythonpath: str = "") -> None:
+        """Runs the overlay's Python, and shows its progress here and on the hub."""
+        env = {name: value for name, value in os.environ.items() if name not in ("PIP_TARGET", "PIP_PREFIX")}
+        env.update({"PYTHONPATH": pythonpath} if pythonpath else {}, PIP_DISABLE_PIP_VERSION_CHECK="1")
+        process = subprocess.Popen(
+            [self.python, "-u", *arguments],
+            cwd=self.home,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        last = ""
+        try:
+            for line in process.stdout or []:
+                if line.strip() and not line.startswith("Requirement already satisfied"):
+                    last = line.strip()
+                    self.say("  " + line.rstrip())
+            if process.wait():
+                raise Failure(f"{what} failed: {last or f'exit status {process.returncode}'}")
+        finally:
+            process.kill()
+
+    def command(self) -> list[str]:
+        """How to run this again, from the copy that is kept beside the token."""
+        idle = ["--idle-minutes", str(self.options.idle_minutes)]
+        return [sys.executable, str(self.home / "node.py"), "--url", self.url, "--wait", *idle]
+
+    def start(self) -> None:
+        self.lock()
+        agent = self.register()["agent"]
+        code = self.fetch_agent(agent)
+        (self.home / "node.py").write_text(
+            Path(__file__).read_text("utf-8").replace(HUB["code"], ""), "utf-8"
+        )
+        self.make_overlay()
+        self.install(code / "nodeagent" / "requirements.txt")
+        before = os.environ.get("PYTHONPATH", "")
+        pythonpath = os.pathsep.join(filter(None, [str(code), before]))
+        self.say("Testing that this computer can train.")
+        test = ["-m", "nodeagent.engine", "--self-test", "self-test.json", "--parent", str(os.getpid())]
+        self.run("The self-test", *test, pythonpath=pythonpath)
+        devices = json.loads((self.home / "self-test.json").read_text())["devices"]
+        self.say(f"Ready to train on: {', '.join(device['name'] for device in devices)}.")
+        os.close(self.lock_file)  # the agent takes the lock itself
+        if self.options.service:
+            self.install_service()
+            return
+        idle = self.options.idle_minutes * 60 or None
+        start = {
+            "url": self.url,
+            "agent": agent,
+            "idle_seconds": idle,
+            "restart": self.command(),
+            "pythonpath": before,
+        }
+        (self.home / "start.json").write_text(json.dumps(start))
+        env = dict(os.environ, PYTHONPATH=pythonpath, ROUNDHOUSE_NODE_HOME=str(self.root), PYTHONSAFEPATH="1")
+        os.execve(self.python, [self.python, "-m", "nodeagent", str(self.home)], env)
+
+    def install_service(self) -> None:
+        name = "roundhouse-" + HUB["hub"][:8]
+        carried = ("PATH", "HF_HOME", "HF_ENDPOINT", "CUDA_VISIBLE_DEVICES")
+        env = {key: os.environ[key] for key in carried if key in os.environ}
+        env["ROUNDHOUSE_NODE_HOME"] = str(self.root)
+        if sys.platform == "darwin":
+            path = Path.home() / "Library/LaunchAgents" / f"{name}.plist"
+            content = launchd_job(name, self.command(), env, self.home / "agent.log")
+            commands, undo = [["launchctl", "load", "-w", str(path)]], f"launchctl unload -w {path}"
+        else:
+            path = (
+                Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+                / f"systemd/user/{name}.service"
+            )
+            content = systemd_unit(self.command(), env)
+            commands = [
+                ["systemctl", "--user", "daemon-reload"],
+                ["systemctl", "--user", "enable", "--now", name],
+            ]
+            undo = f"systemctl --user disable --now {name}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        for command in commands:
+            if not shutil.which(command[0]) or subprocess.run(command).returncode:
+                raise Failure(f"The service is written to {path}, but `{' '.join(command)}` failed.")
+        self.say(f"This machine now runs as the service {name}. To end that: {undo}")
+        if sys.platform != "darwin":
+            self.say("To keep it running after you log out: loginctl enable-linger")
+
+
+def release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def systemd_unit(command: list[str], env: dict[str, str]) -> bytes:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("%", "%%")
+
+    lines = [
+        "[Unit]",
+        "Description=Roundhouse machine",
+        "[Service]",
+        "ExecStart=" + " ".join(quoted(word).replace("$", "$$") for word in command),
+        *("Environment=" + quoted(f"{key}={value}") for key, value in env.items()),
+        "Restart=on-failure",
+        "RestartSec=10",
+        f"RestartPreventExitStatus={FINAL}",
+        "KillMode=mixed",  # only the agent gets SIGTERM, and it has the time for a snapshot
+        "TimeoutStopSec=300",
+        "[Install]",
+        "WantedBy=default.target",
+    ]
+    return "\n".join([*lines, ""]).encode()
+
+
+def launchd_job(name: str, command: list[str], env: dict[str, str], log: Path) -> bytes:
+    job = {"Label": name, "ProgramArguments": command, "EnvironmentVariables": env, "RunAtLoad": True}
+    job.update(
+        KeepAlive={"Crashed": True}, ExitTimeOut=300, StandardOutPath=str(log), StandardErrorPath=str(log)
+    )
+    return plistlib.dumps(job)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--service", action="store_true", help="install as a systemd or launchd user service")
+    parser.add_argument("--url", default=HUB["url"], help="the hub's address, if it has changed")
+    parser.add_argument("--wait", action="store_true", help="wait for a hub that does not answer")
+    parser.add_argument(
+        "--idle-minutes",
+        type=float,
+        default=HUB["idle_minutes"],
+        help="leave after so long without work; 0 stays",
+    )
+    options = parser.parse_args()
+    if sys.version_info < (3, 11) or os.name != "posix":
+        print("A machine needs Python 3.11 or later, on Linux, macOS or WSL2.", file=sys.stderr)
+        return FINAL
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    node = None
+    try:
+        node = Node(options)
+        node.start()
+    except (Failure, OSError, subprocess.CalledProcessError) as error:
+        sentence = str(error) if isinstance(error, Failure) else f"Setting up this machine failed: {error}"
+        print(sentence, file=sys.stderr)
+        if node:
+            node.tell_hub(sentence)
+        return getattr(error, "status", 1)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

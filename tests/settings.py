@@ -1,0 +1,19 @@
+"""Settings for the tests that run the hub inside pytest. Those in `e2e` start real hubs instead."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from unittest import mock
+
+_home = tempfile.mkdtemp(prefix="roundhouse-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+with mock.patch.dict(os.environ, ROUNDHOUSE_HOME=_home):
+    from webapp.settings import *  # noqa: F403
+    from webapp.settings import DATABASES, HOME
+
+DATABASES["default"]["TEST"] = {"NAME": str(HOME / "test.sqlite3")}  # a file, since threads share it
+DATABASES["default"]["OPTIONS"]["init_command"] = "PRAGMA journal_mode=WAL; PRAGMA synchronous=OFF"
+CELERY_TASK_ALWAYS_EAGER = True
+CELERY_TASK_EAGER_PROPAGATES = True
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

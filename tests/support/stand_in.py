@@ -1,0 +1,139 @@
+"""Plays a machine's part in the protocol, with no engine, for tests of what the hub does."""
+
+import hashlib
+import json
+import secrets
+
+import numpy as np
+from django.test import Client
+from django.utils import timezone
+
+from machines.fleet import bundle, joining
+from machines.fleet.presence import Connection
+from machines.models import Attempt
+from nodeagent.protocol import checkpoint
+from nodeagent.protocol.events import Step
+from nodeagent.protocol.messages import ATTEMPT_HEADER, DeviceInfo, Events, Heartbeat, Inventory
+from nodeagent.protocol.rows import answer_text
+from nodeagent.protocol.specs import ADAPTER, ANSWERS, EXAM_ROWS, Answer, Recipe
+
+REVISION = "f" * 64
+CPU = DeviceInfo(key="cpu", name="CPU", total_mib=16000, free_mib=12000)
+
+
+def gpu(index=0, free=15000):
+    return DeviceInfo(key=f"cuda:{index}", name="T4", total_mib=16000, free_mib=free)
+
+
+def right(row):
+    return answer_text(row["references"][0])
+
+
+def wrong(row):
+    return f"no idea about {row['key']}"
+
+
+def body(response):
+    return b"".join(response)
+
+
+class StandIn:
+    def __init__(self, person, name="box", gpus=()):
+        self.token = f"rhm_{secrets.token_hex(32)}"
+        self.machine = joining.register(self.token, joining.mint(person.user, name=name)[1], "host")
+        self.connection = Connection(self.token)
+        self.inventory = Inventory(
+            devices=[CPU, *gpus], ram_mib=16000, ram_free_mib=12000, disk_free_mib=50000
+        )
+        self.beats, self.held = 0, []
+        self.beat()
+
+    def beat(self, now=None, **fields):
+        """Sends a heartbeat, and takes on what the hub has for it."""
+        self.beats += 1
+        beat = {
+            "instance": "one",
+            "agent": bundle.current().sha256,
+            "inventory": self.inventory,
+            "held": self.held,
+        }
+        orders = self.connection.heartbeat(Heartbeat(beat=self.beats, **beat | fields), now or timezone.now())
+        self.held = [assignment.attempt for assignment in orders.assignments]
+        return orders
+
+    def take(self):
+        """The attempt that it is given next, if any."""
+        self.beat()
+        self.beat()  # a device is free once the machine has said so
+        self.attempt = Attempt.objects.filter(pk__in=self.held).first()
+        return self.attempt
+
+    def request(self, method, path, content=None):
+        headers = {"Authorization": f"Bearer {self.token}", ATTEMPT_HEADER: str(self.attempt.pk)}
+        data = content if isinstance(content, bytes) else json.dumps(content)
+        return Client(headers=headers).generic(method, f"/api/v1/{path}", data, "application/json")
+
+    def api(self, method, path, content=None):
+        response = self.request(method, path, content)
+        assert response.status_code == 200, response.content
+        return response.json()
+
+    def rows(self, name):
+        file = next(each for each in self.api("GET", "node/attempt")["inputs"] if each["name"] == name)
+        return [
+            json.loads(line)
+            for line in body(self.request("GET", f"node/attempt/files/{file['id']}")).splitlines()
+        ]
+
+    def send(self, *events, first=None):
+        self.attempt.refresh_from_db()
+        batch = Events(attempt=self.attempt.pk, first=first or self.attempt.events_count + 1, events=events)
+        return self.connection.events(batch, timezone.now())
+
+    def steps(self, first, last, steps=100):
+        return self.send(
+            *(Step(step=n, steps=steps, loss=1 / n, text=f"step {n}") for n in range(first, last + 1))
+        )
+
+    def upload(self, name, content):
+        ref = {"name": name, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        upload = self.api("POST", "uploads", ref)
+        self.api("PUT", f"uploads/{upload['id']}?offset=0", content)
+        return ref | {"id": upload["id"]}
+
+    def checkpoint(self, step, steps=100):
+        names = ("student", "data", "tokenizer", "template", "system_prompt")
+        header = checkpoint.Header(
+            identity=checkpoint.Identity(revision=REVISION, recipe=Recipe(), **dict.fromkeys(names, "x")),
+            progress=checkpoint.Progress(step=step, steps=steps, pass_tokens=1024),
+            adapter_config={"revision": None},
+        )
+        ref = self.upload(
+            f"step-{step}", checkpoint.dump(header, {"adapter/w": np.full(4, step, np.float32)})
+        )
+        self.api("POST", "node/attempt/checkpoints", ref | {"step": step})
+
+    def report(self, outcome, outputs=None, **result):
+        files = [self.upload(name, content) for name, content in (outputs or {}).items()]
+        result = {"outcome": outcome, "outputs": list(outputs or {}), **result}
+        self.api("POST", "node/attempt/report", {"result": result, "files": files})
+
+    def finish_training(self):
+        self.report("done", {ADAPTER: secrets.token_bytes(64)}, summary={"step": 100, "revision": REVISION})
+
+    def finish_sitting(self, answer):
+        answers = [
+            Answer(row=n, text=answer(row) if "messages" in row else "", nats=5.0, reference_tokens=2)
+            for n, row in enumerate(self.rows(EXAM_ROWS))
+        ]
+        content = "".join(each.model_dump_json() + "\n" for each in answers).encode()
+        self.report("done", {ANSWERS: content}, summary={"revision": REVISION, "rows_per_second": 2.0})
+
+    def work(self, adapter=right, bare=wrong):
+        """Does every job that comes. `adapter` and `bare` give a model's answer to an exam row."""
+        while attempt := self.take():
+            if attempt.job.kind == "train":
+                self.steps(1, 3)
+                self.finish_training()
+            else:
+                self.finish_sitting(adapter if attempt.job.sitting.adapter else bare)

@@ -1,0 +1,133 @@
+"""The staff admin. It shows and filters; whatever it changes goes through the same functions as the pages."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+from django.urls import reverse
+from django.utils.html import format_html
+from unfold.admin import TabularInline
+
+from machines.admin import ReadOnlyAdmin
+from nodeagent.protocol.errors import Refusal
+from training import promotions
+from training.exams import evidence
+from training.models import Candidate, Entry, Project, Promotion, Round, Trial
+from training.rounds import control, log
+
+
+def link(url: str, text: str) -> str:
+    return format_html('<a class="text-primary-600 dark:text-primary-500" href="{}">{}</a>', url, text)
+
+
+def round_action(name: str, description: str, act: Callable[[Round], object]) -> Callable[..., None]:
+    def action(model_admin: admin.ModelAdmin, request: HttpRequest, rounds: QuerySet[Round]) -> None:
+        for round in rounds:
+            try:
+                act(round)
+            except Refusal as refusal:
+                messages.error(request, str(refusal))
+            else:
+                messages.success(request, f"{description}: {round}.")
+
+    action.__name__ = name
+    return admin.action(description=description)(action)
+
+
+@admin.register(Round)
+class RoundAdmin(ReadOnlyAdmin):
+    list_display = ["__str__", "project", "student", "state", "score", "verdict", "created_at"]
+    list_filter = ["job__state", "verdict", "project__owner", "student"]
+    search_fields = ["=id", "project__name", "project__owner__username", "student"]
+    fields = [
+        "project",
+        "student",
+        "revision",
+        "state",
+        "score",
+        "verdict",
+        "evidence",
+        "options",
+        "chart_and_log",
+    ]
+    actions = [round_action("stop", "Stop", control.stop), round_action("resume", "Resume", control.resume)]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Round]:
+        return super().get_queryset(request).with_status()
+
+    def state(self, round: Round) -> str:
+        return round.status.state
+
+    def score(self, round: Round) -> str:
+        return round.exam.scoring.show(round.sitting.score) if round.exam and round.sitting else "–"
+
+    def evidence(self, round: Round) -> str:
+        return link(reverse("promotion", args=[round.pk]), "Review and promote") if round.adapter else "–"
+
+    @admin.display(description="Loss and log")
+    def chart_and_log(self, round: Round) -> str:
+        lines = log.before(round.jobs, log.end(round.jobs)).lines[-200:]
+        return render_to_string("admin/_round.html", {"round": round, "lines": lines})
+
+
+@admin.register(Candidate)
+class CandidateAdmin(RoundAdmin):
+    list_display = ["__str__", "project", "score", "gate", "request_note", "requested_at", "evidence"]
+    list_filter = ["project__owner"]
+    ordering = ["requested_at"]
+    actions = [round_action("decline", "Decline", promotions.withdraw)]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Round]:
+        return super().get_queryset(request).exclude(requested_at=None)
+
+    @admin.display(description="Against what is live")
+    def gate(self, round: Round) -> str:
+        verdict = evidence.verdict_now(round)
+        return "sitting the exam" if verdict.pending else verdict.verdict
+
+
+class EntryInline(TabularInline):
+    model = Entry
+    fields = readonly_fields = ["student", "adapter_of", "state", "score", "round", "reason"]
+
+    def score(self, entry: Entry) -> str:
+        return entry.sitting.exam.scoring.show(entry.sitting.score) if entry.sitting else "–"
+
+
+@admin.register(Trial)
+class TrialAdmin(ReadOnlyAdmin):
+    list_display = ["__str__", "project", "state", "exam", "train_steps", "created_at"]
+    list_filter = ["project__owner", "created_at"]
+    search_fields = ["=id", "project__name", "entries__student"]
+    fields = ["project", "state", "exam", "train_steps", "reason"]
+    inlines = [EntryInline]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Trial]:
+        return super().get_queryset(request).with_entries()
+
+
+@admin.register(Promotion)
+class PromotionAdmin(ReadOnlyAdmin):
+    list_display = ["__str__", "project", "by", "at", "overridden", "reason"]
+    list_filter = ["rollback", "overridden", "by"]
+    list_select_related = ["project__owner", "round", "by"]
+    search_fields = ["project__name", "reason"]
+    fields = ["project", "round", "rollback", "by", "at", "overridden", "reason", "evidence"]
+
+
+@admin.register(Project)
+class ProjectAdmin(ReadOnlyAdmin):
+    list_display = ["__str__", "student", "live", "min_groups", "alpha"]
+    list_select_related = ["owner", "live__round"]
+    search_fields = ["name", "owner__username"]
+    readonly_fields = ["owner", "name", "student", "live"]
+    fields = [*readonly_fields, "min_groups", "alpha", "min_class_rows"]
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True
+
+    def save_model(self, request: HttpRequest, project: Project, form: Any, change: bool) -> None:
+        project.save(update_fields=form.changed_data)  # the rest may have moved on since it was read

@@ -1,0 +1,1 @@
+"""Datasets on the hub: importing them, and what an owner does with them."""

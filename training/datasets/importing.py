@@ -1,0 +1,101 @@
+"""The chore that reads an uploaded file into a dataset, as a stream."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+
+from machines import wake
+from machines.chores import chore
+from machines.files import store
+from machines.models import StoredFile
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import Example, dump_line
+from training import readers
+from training.models import Dataset
+from training.readers import Limits, Mapping, Reading, UnclearShape
+
+logger = logging.getLogger(__name__)
+State = Dataset.State
+PREVIEW_ROWS = 5
+
+
+def limits() -> Limits:
+    return replace(Limits.from_env(), dataset_bytes=settings.MAX_DATASET_BYTES)
+
+
+@chore(lambda: Dataset.objects.filter(state=State.IMPORTING))
+def import_dataset(dataset: Dataset) -> None:
+    ending: dict[str, Any]
+    try:
+        ending = read(dataset, dataset.source or fetch(dataset))
+    except UnclearShape as unclear:
+        ending = {"state": State.UNCLEAR, "reason": str(unclear)}
+    except Refusal as refusal:
+        ending = {"state": State.FAILED, "reason": str(refusal)}
+    except Exception as error:  # or one bad file would be tried for ever
+        logger.exception("Importing dataset %s failed.", dataset.pk)
+        ending = {
+            "state": State.FAILED,
+            "reason": f"The hub could not read this file ({type(error).__name__}).",
+        }
+    with transaction.atomic():
+        Dataset.objects.filter(pk=dataset.pk).update(columns=dataset.columns, progress=1, **ending)
+        wake.owner(dataset.owner_id)
+
+
+def fetch(dataset: Dataset) -> StoredFile:
+    from training.readers import hub
+
+    if not (remote := hub.parse_source(dataset.remote)):
+        raise Refusal("A Hugging Face dataset is named as hf:OWNER/NAME, or hf:OWNER/NAME:SPLIT.")
+    with store.scratch() as folder:
+        path, name = hub.fetch(*remote, folder, limits())
+        store.require_room(path.stat().st_size)
+        with path.open("rb") as file:
+            source = store.save(dataset.owner_id, name, iter(lambda: file.read(store.CHUNK_BYTES), b""))
+    Dataset.objects.filter(pk=dataset.pk).update(source=source)
+    return source
+
+
+def read(dataset: Dataset, source: StoredFile) -> dict[str, Any]:
+    store.require_room(source.size)
+    with store.on_disk(source) as path:
+        mapping = Mapping(**dataset.mapping)
+        dataset.columns = readers.columns(path, source.name, limits(), mapping)
+        if mapping == Mapping() and set(filter(None, dataset.usual_mapping.values())) <= set(dataset.columns):
+            mapping = Mapping(**dataset.usual_mapping)
+        reading = Reading(path, source.name, mapping, limits())
+        file = store.save(dataset.owner_id, "dataset.jsonl", lines(dataset, reading))
+    report = reading.report
+    ending = {"state": State.READY, "file": file, "report": report.model_dump(), "reason": ""}
+    if report.needs_confirmation and not dataset.accept_skipped:
+        reason = f"{report.read - report.kept:,} of {report.read:,} rows would be left out."
+        ending |= {"state": State.UNCONFIRMED, "reason": reason}
+    return ending
+
+
+def lines(dataset: Dataset, reading: Reading) -> Iterator[bytes]:
+    reported, rows = time.monotonic(), iter(reading)
+    while chunk := b"".join(map(dump_line, islice(rows, 16))):
+        yield chunk
+        time.sleep(0)  # lets a thread that is drawing a page have the interpreter
+        if time.monotonic() - reported > 1:
+            reported = time.monotonic()
+            if not Dataset.objects.filter(pk=dataset.pk).update(progress=reading.fraction):
+                raise Refusal("The dataset was deleted.")
+            store.require_room(0)
+            wake.owner(dataset.owner_id)
+
+
+def preview(dataset: Dataset, mapping: Mapping) -> list[Example]:
+    """The first rows as they would be with this mapping."""
+    if not dataset.source:
+        return []
+    with store.on_disk(dataset.source) as path:
+        return list(islice(Reading(path, dataset.source.name, mapping, limits()), PREVIEW_ROWS))

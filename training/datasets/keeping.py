@@ -1,0 +1,101 @@
+"""What an owner does with a dataset: bring it, map it, confirm it, download it and delete it."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from django.db import transaction
+
+from machines import wake
+from machines.files import store
+from machines.models import StoredFile
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import dump_line
+from training.datasets.importing import import_dataset
+from training.models import Dataset, Project
+from training.readers import Mapping
+from webapp.accounts.models import User
+
+State = Dataset.State
+
+
+def bring(
+    owner: User,
+    upload: int | None,
+    remote: str,
+    mapping: Mapping,
+    accept_skipped: bool,
+    project: Project | None,
+) -> Dataset:
+    """The same file with the same mapping is the same dataset, unless the hub's copy has been damaged."""
+    fields = {"owner": owner, "mapping": mapping.model_dump()}
+    fields["usual_mapping"] = project.mapping if project else {}
+    source = StoredFile.objects.owned_by(owner).filter(pk=upload or 0, state="stored", attempt=None).first()
+    if not source and not remote:
+        raise Refusal("A dataset needs a finished upload, or the name of a Hugging Face dataset.")
+    if source:
+        alike = Dataset.objects.filter(
+            owner=owner, state=State.READY, name=source.name, source__sha256=source.sha256
+        )
+        for same in alike.filter(mapping=fields["mapping"]):
+            settled = mapping != Mapping() or same.usual_mapping == fields["usual_mapping"]
+            if settled and same.file and store.is_whole(same.file):
+                store.release([source])
+                return same
+    name = source.name if source else remote
+    dataset = Dataset.objects.create(
+        **fields, name=name, source=source, remote=remote, accept_skipped=accept_skipped
+    )
+    import_dataset.soon(dataset)
+    wake.owner(owner.pk)
+    return dataset
+
+
+@transaction.atomic
+def remap(dataset: Dataset, mapping: Mapping) -> None:
+    require_unused(dataset, "read again")
+    fields = {
+        "mapping": mapping.model_dump(),
+        "state": State.IMPORTING,
+        "progress": 0,
+        "file": None,
+        "report": None,
+    }
+    if not Dataset.objects.filter(pk=dataset.pk).exclude(state=State.IMPORTING).update(reason="", **fields):
+        raise Refusal(f"{dataset} is being imported. Wait until that has ended.", 409)
+    store.release([dataset.file])
+    import_dataset.soon(dataset)
+
+
+def confirm(dataset: Dataset) -> None:
+    Dataset.objects.filter(pk=dataset.pk, state=State.UNCONFIRMED).update(state=State.READY, reason="")
+    wake.owner(dataset.owner_id)
+
+
+@transaction.atomic
+def delete(dataset: Dataset) -> None:
+    require_unused(dataset, "deleted")
+    files = [dataset.source, dataset.file]
+    dataset.delete()
+    store.release(files)
+    wake.owner(dataset.owner_id)
+
+
+def require_unused(dataset: Dataset, what: str) -> None:
+    if dataset.in_use:
+        raise Refusal(f"{dataset} cannot be {what}, because a round or trial uses it.", 409)
+
+
+def usable(user: User, ids: list[int]) -> list[Dataset]:
+    datasets = [Dataset.objects.find(user, pk) for pk in dict.fromkeys(ids)]
+    for dataset in datasets:
+        if dataset.state != State.READY:
+            raise Refusal(f"{dataset} is not ready. {dataset.reason or 'It is still being imported.'}", 409)
+    if len({dataset.findings.kind for dataset in datasets}) > 1:
+        raise Refusal("Conversations, raw text and tokens cannot be mixed in one round or its exam.")
+    return datasets
+
+
+def as_jsonl(dataset: Dataset) -> Iterator[bytes]:
+    rows = ({k: v for k, v in row.items() if k not in ("key", "group", "line")} for row in dataset.rows())
+    while chunk := b"".join(map(dump_line, islice(rows, 200))):
+        yield chunk

@@ -1,0 +1,1 @@
+"""Evidence: splits, exams, scorers, sittings and the gate."""

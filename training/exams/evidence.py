@@ -1,0 +1,138 @@
+"""Gathers what the gate needs about a round, and lays two sittings side by side."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from machines.models import Job
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import ExamRow, answer_text
+from nodeagent.protocol.specs import Answer
+from training.exams import figures, gate, scorers, sides, sittings
+from training.exams.gate import Check, Verdict
+from training.models import Exam, Round, Sitting
+
+
+def verdict_now(round: Round, queue: bool = False) -> Verdict:
+    """Against what is live now, on the project's present exam. Whatever is missing fails."""
+    exam, rival = round.project.exam, sittings.rival(round)
+    finished = (
+        round.job.state == Job.State.DONE
+        and bool(round.adapter and round.adapter.is_there)
+        and not round.partial
+    )
+    sentence = (
+        "The round is done, and its adapter is stored." if finished else "The round has no finished adapter."
+    )
+    first = Check(name="Finished", passed=finished, sentence=sentence)
+    if not exam or not round.adapter:
+        lacking = Check(
+            name="Examined", passed=False, sentence="The project has no exam, so there is no evidence."
+        )
+        return Verdict(checks=[first] if exam else [first, lacking], rival=rival.label)
+
+    find = sittings.ensure if queue else sittings.existing
+    models = (sittings.of_round(round), rival)
+    mine, theirs = found = [find(exam, model) for model in models]
+    if mine and theirs and mine.figures and theirs.figures:
+        verdict = compare(mine, theirs)
+    else:
+        lacks = [
+            (model, sitting)
+            for model, sitting in zip(models, found, strict=True)
+            if not (sitting and sitting.figures)
+        ]
+        sentence = " ".join(
+            f"{model.label.capitalize()} {progress_of(sitting)} {exam}." for model, sitting in lacks
+        )
+        verdict = Verdict(checks=[Check(name="Examined", passed=False, sentence=sentence)])
+        verdict.pending = all(is_under_way(sitting) for _, sitting in lacks)
+    verdict.checks.insert(0, first)
+    if verdict.passed and not finished:
+        verdict.verdict, verdict.passed = "cannot tell", False
+    verdict.rival, verdict.exam = rival.label, exam.version
+    verdict.rounds_sat = exam.sittings.exclude(adapter=None).exclude(figures=None).count()
+    return verdict
+
+
+def is_under_way(sitting: Sitting | None) -> bool:
+    return bool(sitting and sitting.job.state in (*Job.UNFINISHED, Job.State.DONE))
+
+
+def progress_of(sitting: Sitting | None) -> str:
+    return "is sitting" if is_under_way(sitting) else "did not finish" if sitting else "has not sat"
+
+
+def compare(mine: Sitting, theirs: Sitting) -> Verdict:
+    exam = require_same_exam(mine, theirs)
+    own, other = (figures.marks(exam.rows, sitting.answers, exam.scorer) for sitting in (mine, theirs))
+    seen = trained_on(mine) | trained_on(theirs)
+    fair = ~seen & np.isfinite(own) & np.isfinite(other)
+    classes = scorers.classes(exam.rows, exam.scorer)
+    top_answer, top_share, expected = "", None, 0.0
+    if exam.scoring.compare and fair.any():
+        rows = np.flatnonzero(fair)
+        top_answer, top_share = figures.commonest([mine.answers[row].text for row in rows])
+        expected = figures.commonest([scorers.references(exam.rows[row])[0] for row in rows])[1]
+    pairs = gate.Pairs(
+        mine=own[fair],
+        theirs=other[fair],
+        groups=np.array([row["group"] for row in exam.rows])[fair],
+        classes=np.array(classes)[fair] if classes else None,
+        unit=exam.scoring.unit,
+        top_share=top_share,
+        top_answer=top_answer,
+        expected_top_share=expected,
+        left_out=int(seen.sum()),
+    )
+    verdict = gate.judge(pairs, exam.project.thresholds)
+    verdict.sitting, verdict.rival_sitting = mine.pk, theirs.pk
+    return verdict
+
+
+def require_same_exam(mine: Sitting, theirs: Sitting) -> Exam:
+    if mine.exam_id != theirs.exam_id:
+        raise Refusal("These sittings are of different exams, so they cannot be compared.", 409)
+    if not (mine.figures and theirs.figures):
+        raise Refusal("Both sittings must have ended before they can be compared.", 409)
+    return mine.exam
+
+
+def trained_on(sitting: Sitting) -> np.ndarray:
+    """Which exam rows are in a group that this sitting's adapter, or one that it continued, has seen."""
+    rows = sides.index(sitting.exam.rows, classes=False)  # type: ignore[arg-type]
+    round = sitting.adapter and Round.objects.filter(adapter__sha256=sitting.adapter.sha256).first()
+    marks = sides.read_arrays(round.trained)["trained"] if round else np.empty(0, np.uint64)
+    return np.isin(rows.group, rows.group[rows.touch(marks)])
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    row: ExamRow
+    references: list[str]
+    answers: list[tuple[str, Answer, float]]  # for each sitting: its label, its answer and the mark
+    change: str
+
+    @property
+    def prompt(self) -> str:
+        if "messages" in self.row:
+            return answer_text(self.row["messages"][-1])
+        return self.row["text"] if "text" in self.row else str(self.row["input_ids"])
+
+
+def lines(mine: Sitting, theirs: Sitting | None = None) -> list[Line]:
+    exam = require_same_exam(mine, theirs or mine)
+    shown = [theirs, mine] if theirs else [mine]
+    marks = [figures.marks(exam.rows, sitting.answers, exam.scorer) for sitting in shown]
+    gains = (marks[0] - marks[-1]) if exam.scoring.unit else (marks[-1] - marks[0])
+    found = []
+    for number, (row, gain) in enumerate(zip(exam.rows, gains, strict=True)):
+        wrong = not exam.scoring.unit and marks[-1][number] < 1
+        change = "fixed" if gain > 0 else "broken" if gain < 0 else "both-wrong" if wrong else ""
+        answers = [
+            (sitting.label, sitting.answers[number], own[number])
+            for sitting, own in zip(shown, marks, strict=True)
+        ]
+        found.append(Line(number + 1, row, scorers.references(row), answers, change))
+    return found

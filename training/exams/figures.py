@@ -1,0 +1,109 @@
+"""All that a sitting shows, from the exam's rows and the answers. Pure."""
+
+from collections import Counter
+
+import numpy as np
+from pydantic import BaseModel
+
+from nodeagent.protocol.rows import ExamRow
+from nodeagent.protocol.specs import Answer
+from training.exams import scorers, statistics
+
+OTHER = "(something else)"
+
+
+class ClassScore(BaseModel):
+    name: str
+    rows: int
+    score: float | None
+
+
+class Confusion(BaseModel):
+    expected: str
+    given: str
+    rows: int
+
+
+class Figures(BaseModel):
+    score: float | None
+    low: float | None = None
+    high: float | None = None
+    rows: int
+    groups: int
+    bits_per_byte: float | None = None
+    commonest_score: float | None = None  # of always giving the exam's commonest answer
+    commonest_answer: str = ""
+    top_answer: str = ""  # the model's own commonest, and its share
+    top_share: float | None = None
+    cut_off: float | None = None
+    unparseable: float | None = None
+    right_tool: float | None = None  # among the turns that want a call, whatever the arguments
+    classes: list[ClassScore] = []
+    confusions: list[Confusion] = []
+
+
+def marks(rows: list[ExamRow], answers: list[Answer], scorer: str) -> np.ndarray:
+    """NaN where a row has no mark."""
+    mark = scorers.SCORERS[scorer].mark
+    return np.array([mark(row, answer) for row, answer in zip(rows, answers, strict=True)], float)
+
+
+def mean_by_group(values: np.ndarray, groups: np.ndarray) -> float | None:
+    known = np.isfinite(values)
+    return float(statistics.group_means(values[known], groups[known]).mean()) if known.any() else None
+
+
+def commonest(texts: list[str]) -> tuple[str, float]:
+    keys = [scorers.normalise(text) for text in texts]
+    key, count = Counter(keys).most_common(1)[0]
+    return texts[keys.index(key)], count / len(texts)
+
+
+def figures(rows: list[ExamRow], answers: list[Answer], scorer: str) -> Figures:
+    scoring, own = scorers.SCORERS[scorer], marks(rows, answers, scorer)
+    groups, known = np.array([row["group"] for row in rows]), np.isfinite(own)
+    found = Figures(score=mean_by_group(own, groups), rows=len(rows), groups=len(set(groups)))
+    if known.any():
+        found.low, found.high = statistics.interval(statistics.group_means(own[known], groups[known]))
+    if "input_ids" not in rows[0]:
+        found.bits_per_byte = mean_by_group(marks(rows, answers, "bits"), groups)
+    if "messages" not in rows[0]:
+        return found
+
+    texts = [answer.text for answer in answers]
+    found.cut_off = sum(not answer.stopped for answer in answers) / len(rows)
+    top_answer, found.top_share = commonest(texts)
+    found.top_answer = top_answer[:200]
+    if scorer in ("json", "tool_call"):
+        found.unparseable = sum(not scoring.parses(text) for text in texts) / len(rows)
+    if scoring.compare:
+        usual = commonest([scorers.references(row)[0] for row in rows])[0]
+        found.commonest_answer = usual[:200]
+        found.commonest_score = mean_by_group(
+            marks(rows, [Answer(row=0, text=usual)] * len(rows), scorer), groups
+        )
+    if classes := scorers.classes(rows, scorer):
+        add_classes(found, classes, texts, own, groups, scorer)
+    return found
+
+
+def add_classes(
+    found: Figures, classes: list[str], texts: list[str], own: np.ndarray, groups: np.ndarray, scorer: str
+) -> None:
+    names = {scorers.normalise(name): name for name in classes}
+    if scorer == "tool_call":
+        given = [scorers.tool_names(text)[:100] for text in texts]
+        called = [want == got for want, got in zip(classes, given, strict=True) if want != scorers.NO_CALL]
+        found.right_tool = sum(called) / len(called) if called else None
+    else:
+        given = [names.get(scorers.normalise(text), OTHER) for text in texts]
+    for name in sorted(set(classes)):
+        members = np.array(classes) == name
+        score = mean_by_group(own[members], groups[members])
+        found.classes.append(ClassScore(name=name, rows=members.sum(), score=score))
+    wrong = Counter(
+        (want, got) for want, got, mark in zip(classes, given, own, strict=True) if want != got and mark != 1
+    )
+    found.confusions = [
+        Confusion(expected=want, given=got, rows=n) for (want, got), n in wrong.most_common(30)
+    ]

@@ -1,0 +1,153 @@
+"""Is a candidate better than what it must beat? Pure: paired marks in, a verdict with its checks out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from nodeagent.protocol import units
+from training.exams import statistics
+
+Word = Literal["better", "worse", "cannot tell"]
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_groups: int = 30
+    alpha: float = 0.05
+    min_class_rows: int = 5
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """One element for each exam row that neither side trained on."""
+
+    mine: np.ndarray
+    theirs: np.ndarray
+    groups: np.ndarray
+    classes: np.ndarray | None = None
+    unit: str = ""  # set where less is better
+    top_share: float | None = None  # of the candidate's commonest answer
+    top_answer: str = ""
+    expected_top_share: float = 0  # of the commonest reference
+    left_out: int = 0
+
+
+class Check(BaseModel):
+    name: str
+    passed: bool
+    sentence: str
+
+
+class Verdict(BaseModel):
+    verdict: Word = "cannot tell"
+    passed: bool = False
+    checks: list[Check] = []
+    rival: str = ""
+    exam: int | None = None  # its version
+    sitting: int | None = None
+    rival_sitting: int | None = None
+    pending: bool = False  # a sitting is under way
+    score: float | None = None
+    rival_score: float | None = None
+    p: float | None = None
+    groups: int = 0
+    left_out: int = 0
+    fixed: int = 0
+    broken: int = 0
+    smallest_gain: float | None = None
+    smallest_gain_text: str = ""
+    rounds_sat: int = 0
+
+    @property
+    def objections(self) -> str:
+        return " ".join(check.sentence for check in self.checks if not check.passed)
+
+
+def amount(value: float, unit: str) -> str:
+    return f"{value:.3f} {unit}" if unit else f"{100 * value:.1f} points"
+
+
+def p_text(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
+    groups = len(np.unique(pairs.groups))
+    left_out = (
+        f", after leaving out {pairs.left_out:,} rows that one side trained on" if pairs.left_out else ""
+    )
+    sentence = f"The exam has {groups:,} groups{left_out}; it needs at least {thresholds.min_groups}."
+    size = Check(name="Enough evidence", passed=groups >= max(thresholds.min_groups, 1), sentence=sentence)
+    if not groups:
+        return Verdict(checks=[size], left_out=pairs.left_out)
+
+    row_gains = (pairs.theirs - pairs.mine) if pairs.unit else (pairs.mine - pairs.theirs)
+    gains = statistics.group_means(row_gains, pairs.groups)
+    p, p_of_loss = statistics.p_of_gain(gains), statistics.p_of_gain(-gains)
+    verdict = Verdict(
+        score=statistics.group_means(pairs.mine, pairs.groups).mean(),
+        rival_score=statistics.group_means(pairs.theirs, pairs.groups).mean(),
+        p=p,
+        groups=groups,
+        left_out=pairs.left_out,
+        fixed=np.count_nonzero(gains > 0),
+        broken=np.count_nonzero(gains < 0),
+        smallest_gain=(smallest := statistics.smallest_gain(gains, thresholds.alpha, not pairs.unit)),
+        smallest_gain_text=amount(smallest, pairs.unit),
+    )
+    if p <= thresholds.alpha:
+        finding = f"a gain of {amount(gains.mean(), pairs.unit)}, hardly chance ({p_text(p)})"
+    elif p_of_loss <= thresholds.alpha:
+        finding = f"a loss of {amount(-gains.mean(), pairs.unit)}, hardly chance ({p_text(p_of_loss)})"
+        verdict.verdict = "worse"
+    else:
+        finding = (
+            f"a difference that may be chance ({p_text(min(p, p_of_loss))})" if gains.sum() else "no gain"
+        )
+    mine, theirs = (units.score(score, pairs.unit) for score in (verdict.score, verdict.rival_score))
+    sentence = (
+        f"It scores {mine} against {theirs}, "
+        f"better on {verdict.fixed:,} groups and worse on {verdict.broken:,}: {finding}."
+    )
+    gain = Check(name="A real gain", passed=p <= thresholds.alpha, sentence=sentence)
+    verdict.checks = [size, gain, *variety(pairs), *classes(pairs, row_gains, thresholds)]
+    if all(check.passed for check in verdict.checks):
+        verdict.verdict, verdict.passed = "better", True
+    return verdict
+
+
+def variety(pairs: Pairs) -> list[Check]:
+    """Collapsed is more than halfway from the exam's own share to all, so lopsided classes are no fault."""
+    if pairs.top_share is None:
+        return []
+    collapsed = pairs.top_share > (1 + pairs.expected_top_share) / 2
+    opening = "Its answers have collapsed: it gives" if collapsed else "At most, it gives"
+    sentence = (
+        f"{opening} “{pairs.top_answer[:60]}” to {pairs.top_share:.0%} of rows, where the "
+        f"exam's commonest answer has {pairs.expected_top_share:.0%}."
+    )
+    return [Check(name="Varied answers", passed=not collapsed, sentence=sentence)]
+
+
+def classes(pairs: Pairs, row_gains: np.ndarray, thresholds: Thresholds) -> list[Check]:
+    if pairs.classes is None:
+        return []
+    worse, names, few = [], np.unique(pairs.classes), 0
+    for name in names:
+        own = pairs.classes == name
+        if own.sum() < thresholds.min_class_rows:
+            few += 1
+        elif (
+            p := statistics.p_of_gain(-statistics.group_means(row_gains[own], pairs.groups[own]))
+        ) <= thresholds.alpha:
+            before, after = (
+                units.score(marks[own].mean(), pairs.unit) for marks in (pairs.theirs, pairs.mine)
+            )
+            worse.append(f"{name} from {before} to {after} ({p_text(p)})")
+    sentence = f"None of the {len(names) - few} classes got significantly worse"
+    if worse:
+        sentence = f"{len(worse)} of {len(names)} classes got significantly worse: {', '.join(worse)}"
+    sentence += f"; {few} with under {thresholds.min_class_rows} rows cannot be judged." if few else "."
+    return [Check(name="No class worse", passed=not worse, sentence=sentence)]

@@ -1,0 +1,202 @@
+"""How an answer is marked. Pure. An answer scores as well as it does against its closest reference."""
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from statistics import median
+from typing import Any
+
+from nodeagent.protocol import units
+from nodeagent.protocol.rows import ExamRow, answer_text
+from nodeagent.protocol.specs import Answer
+
+NO_CALL = "(no call)"
+FENCE = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    label: str
+    meaning: str
+    compare: Callable[[str, str], float] | None  # of an answer and a reference, from 0 to 1
+    parses: Callable[[str], bool] = lambda _text: True
+    unit: str = ""  # where the score is not a share; less is then better
+
+    def mark(self, row: ExamRow, answer: Answer) -> float | None:
+        if not self.compare:
+            return bits_per_byte(row, answer)
+        return max(self.compare(answer.text, text) for text in references(row))
+
+    def show(self, score: float | None) -> str:
+        return units.score(score, self.unit)
+
+
+def references(row: ExamRow) -> list[str]:
+    return [answer_text(message) for message in row.get("references", [])]
+
+
+def normalise(text: str) -> str:
+    """Forgives case, spacing, quotes around the answer and a closing full stop. Signs and digits stay."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return plain.strip("\"'`“”‘’ ").removesuffix(".").rstrip("\"'`“”‘’ ") or plain
+
+
+def exact(answer: str, reference: str) -> float:
+    return float(normalise(answer) == normalise(reference))
+
+
+def as_object(text: str) -> dict[str, Any] | None:
+    fenced = FENCE.fullmatch(text.strip())
+    try:
+        value = json.loads(fenced[1] if fenced else text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: canonical(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [canonical(each) for each in value]
+    if isinstance(value, bool):
+        return (value,)  # or true would equal 1
+    return normalise(value) if isinstance(value, str) else value
+
+
+def fields(value: dict[str, Any], path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    found: dict[tuple[str, ...], Any] = {}
+    for key, each in value.items():
+        found |= (
+            fields(each, (*path, key)) if isinstance(each, dict) and each else {(*path, key): canonical(each)}
+        )
+    return found
+
+
+def json_fields(answer: str, reference: str) -> float:
+    """A field that is made up costs as much as one that is missing."""
+    given, wanted = as_object(answer), as_object(reference)
+    if given is None or wanted is None:
+        return exact(answer, reference)
+    mine, theirs = fields(given), fields(wanted)
+    right = sum(path in mine and mine[path] == value for path, value in theirs.items())
+    return right / len(mine | theirs) if mine or theirs else 1.0
+
+
+def calls(text: str) -> list[tuple[str, Any]]:
+    """The tool calls in an answer. Templates wrap them differently, and nearly all write them as JSON."""
+    found, position, decoder = [], 0, json.JSONDecoder()
+    while (position := text.find("{", position)) >= 0:
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            position += 1
+            continue
+        position, arguments = end, value.get("arguments", value.get("parameters"))
+        if isinstance(value.get("name"), str) and arguments is not None:
+            found.append(
+                (value["name"], canonical(as_object(arguments) if isinstance(arguments, str) else arguments))
+            )
+    return found
+
+
+def call_parses(text: str) -> bool:
+    return bool(calls(text)) or not re.search(r'<tool_call>|\[TOOL_CALLS\]|\{\s*"name"', text)
+
+
+def tool_names(text: str) -> str:
+    return ", ".join(sorted(name for name, _ in calls(text))) or NO_CALL
+
+
+def tool_call(answer: str, reference: str) -> float:
+    given, wanted = calls(answer), calls(reference)
+    if not wanted:
+        return float(not given and call_parses(answer) and bool(answer.strip()))
+    return float(
+        len(given) == len(wanted) and all(given.count(call) == wanted.count(call) for call in wanted)
+    )
+
+
+@cache
+def _chrf() -> Any:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF()
+
+
+def chrf(answer: str, reference: str) -> float:
+    return _chrf().sentence_score(answer, [reference]).score / 100
+
+
+def bits_per_byte(row: ExamRow, answer: Answer) -> float | None:
+    """Comparable between tokenizers, which loss for each token is not. Bare token ids have no bytes."""
+    if answer.nats is None:
+        return None
+    if "input_ids" in row:
+        return answer.nats / max(answer.reference_tokens, 1)
+    text = row["text"] if "text" in row else references(row)[0]
+    return answer.nats / math.log(2) / max(len(text.encode()), 1)
+
+
+SCORERS = {
+    "exact": Scorer(
+        "Exact match", "The share of answers that equal a reference, but for case and spacing.", exact
+    ),
+    "json": Scorer(
+        "JSON fields",
+        "The share of fields that are right.",
+        json_fields,
+        lambda text: as_object(text) is not None,
+    ),
+    "tool_call": Scorer(
+        "Tool call",
+        "The share of turns with the right tool and arguments, or rightly with no call.",
+        tool_call,
+        call_parses,
+    ),
+    "chrf": Scorer("chrF", "Measures wording, not correctness: read the answers before you trust it.", chrf),
+    "bits": Scorer(
+        "Bits per byte", "How surprising the reference is. Less is better.", None, unit="bits/byte"
+    ),
+    "loss": Scorer(
+        "Loss per token", "Comparable only within one tokenizer. Less is better.", None, unit="nats/token"
+    ),
+}
+FOR_ANSWERS = ["exact", "json", "tool_call", "chrf", "bits"]
+
+
+def fitting(rows: list[ExamRow]) -> list[str]:
+    if "messages" in rows[0]:
+        return FOR_ANSWERS
+    return ["bits" if "text" in rows[0] else "loss"]
+
+
+def pick(rows: list[ExamRow]) -> str:
+    if "messages" not in rows[0]:
+        return fitting(rows)[0]
+    texts = [references(row)[0] for row in rows]
+    if any("tool_calls" in reference for row in rows for reference in row["references"]):
+        return "tool_call"
+    if sum(as_object(text) is not None for text in texts) >= 0.9 * len(texts):
+        return "json"
+    short = median(len(text.split()) for text in texts) <= 3 and median(map(len, texts)) <= 40
+    return "exact" if short or are_classes(texts) else "chrf"
+
+
+def are_classes(answers: list[str]) -> bool:
+    distinct = {normalise(answer) for answer in answers}
+    return len(distinct) <= min(200, len(answers) / 2) and median(map(len, distinct)) <= 60
+
+
+def classes(rows: list[ExamRow], scorer: str) -> list[str] | None:
+    """Each row's class, under the first spelling that the exam has for it."""
+    if scorer == "tool_call":
+        return [tool_names(references(row)[0]) for row in rows]
+    if "messages" not in rows[0] or not are_classes(texts := [references(row)[0] for row in rows]):
+        return None
+    spellings: dict[str, str] = {}
+    return [spellings.setdefault(normalise(text), text.strip()) for text in texts]

@@ -1,0 +1,173 @@
+"""Applies the splitting rules to a project's stored ledger, and settles which exam a round or trial sits."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, compress
+
+import numpy as np
+from django.db import transaction
+from safetensors.numpy import load, save
+
+from machines.chores import exclusively
+from machines.files import store
+from machines.models import StoredFile
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import Example, dump_line, load_lines
+from training.exams import scorers, splits, versions
+from training.exams.splits import Ledger, Rows
+from training.models import Dataset, Exam, Project
+
+MOST_FILE_GROUPS = 10_000
+
+
+@dataclass
+class Wish:
+    datasets: list[Dataset]
+    source: Dataset | None = None  # an exam file
+    groups: int | None = None
+    scorer: str = ""
+    no_exam: bool = False
+    trains: bool = True  # a trial takes no row for training, so it gives none a side there
+
+
+@dataclass
+class Settled:
+    exam: Exam | None
+    rows: Rows
+    allowed: np.ndarray  # which rows may be trained on
+    newly_held: int = 0  # rows
+    notes: list[str] = field(default_factory=list)
+
+
+def examples(datasets: Iterable[Dataset]) -> Iterator[Example]:
+    return chain.from_iterable(dataset.rows() for dataset in datasets)
+
+
+def index(rows: Iterable[Example], classes: bool) -> Rows:
+    group, key, label = array("Q"), array("Q"), array("Q")
+    for row in rows:
+        group.append(int(row["group"], 16))
+        key.append(int(row["key"], 16))
+        answer = scorers.normalise(row["messages"][-1]["content"]) if classes else ""
+        label.append(
+            int.from_bytes(hashlib.blake2b(answer.encode(), digest_size=8).digest()) if answer else 0
+        )
+    return Rows(*(np.array(column, np.uint64) for column in (group, key, label)))
+
+
+def index_of(datasets: list[Dataset]) -> Rows:
+    return index(examples(datasets), all(dataset.findings.classes for dataset in datasets))
+
+
+def read_arrays(file: StoredFile | None) -> dict[str, np.ndarray]:
+    return load(b"".join(store.read(file.path))) if file else {}
+
+
+def write_arrays(owner_id: int, name: str, **arrays: np.ndarray) -> StoredFile:
+    return store.save(owner_id, name, [save(arrays)])
+
+
+def held_examples(project: Project) -> list[Example]:
+    return list(load_lines(b"".join(store.read(project.held.path)).splitlines())) if project.held else []
+
+
+def settle(project_id: int, wish: Wish) -> Settled:
+    rows = index_of(wish.datasets)
+    notes: list[str] = []
+    with exclusively(f"sides:{project_id}"):
+        project = Project.objects.get(pk=project_id)
+        ledger = Ledger(**read_arrays(project.ledger))
+        exam, old_files = project.exam, [project.ledger, project.held]
+        drawn = np.zeros(len(rows), bool)
+        if wish.source:
+            ledger, exam = from_file(project, ledger, wish.source, wish, notes)
+        elif not wish.no_exam:
+            unseen = ledger.unseen(rows)
+            drawn = np.isin(rows.group, splits.draw(unseen, size_to_draw(exam, unseen, wish, notes)))
+        if drawn.any():
+            ledger, chosen = ledger.hold(rows.where(drawn)), list(compress(examples(wish.datasets), drawn))
+            project.held = store.save(
+                project.owner_id, "held.jsonl", map(dump_line, held_examples(project) + chosen)
+            )
+            if exam:
+                project.waiting_groups += len(np.unique(rows.group[drawn]))
+                notes.append(f"{drawn.sum():,} new rows are held out, and wait for the exam to be refreshed.")
+            else:
+                exam = versions.from_examples(project, chosen, "", wish.scorer)
+        if exam and wish.scorer not in ("", exam.scorer):
+            exam = versions.with_scorer(exam, wish.scorer)
+        if exam and wish.datasets and not wish.no_exam:
+            require_same_kind(exam, wish.datasets[0])
+
+        after, allowed = ledger.train(rows)
+        if wish.trains and not allowed.any():
+            raise Refusal("Every row is held out for the project's exam, so nothing is left to train on.")
+        ledger = after if wish.trains else ledger
+        project.ledger = write_arrays(project.owner_id, "ledger", trained=ledger.trained, held=ledger.held)
+        with transaction.atomic():
+            project.save(update_fields=["ledger", "held", "waiting_groups"])
+            if exam and exam != project.exam:
+                notes.append(f"The project's exam is now version {versions.adopt(project, exam).version}.")
+            store.release(old_files)
+    return Settled(None if wish.no_exam else project.exam, rows, allowed, int(drawn.sum()), notes)
+
+
+def size_to_draw(exam: Exam | None, unseen: Rows, wish: Wish, notes: list[str]) -> int:
+    groups = len(np.unique(unseen.group))
+    if exam:
+        if wish.groups not in (None, exam.group_count):
+            notes.append(f"The project's exam stays at {exam.group_count:,} groups: it is drawn once.")
+        return 0 if exam.source else splits.later_size(groups)
+    if wish.groups and wish.groups > groups - wish.trains:
+        raise Refusal(f"An exam of {wish.groups:,} rows cannot be drawn from {groups:,} untrained groups.")
+    size = wish.groups or splits.exam_size(groups)
+    if not size:
+        notes.append(
+            f"{groups:,} untrained groups are too few for an exam, so this cannot be promoted on evidence. "
+            "Bring more data, or an exam file."
+        )
+    return size
+
+
+def from_file(
+    project: Project, ledger: Ledger, source: Dataset, wish: Wish, notes: list[str]
+) -> tuple[Ledger, Exam]:
+    """The whole file is held out, also where only a part of it is sat."""
+    rows = index_of([source])
+    chosen = np.isin(rows.group, splits.draw(rows, wish.groups or MOST_FILE_GROUPS))
+    if not chosen.all():
+        notes.append(f"The exam takes {chosen.sum():,} of the {len(rows):,} rows in {source}.")
+    if earlier := int(rows.where(chosen).touch(ledger.trained).sum()):
+        notes.append(f"Earlier rounds trained on {earlier:,} of the exam's rows. The gate leaves those out.")
+    return ledger.hold(rows), versions.from_examples(
+        project, list(compress(source.rows(), chosen)), source.name, wish.scorer
+    )
+
+
+def require_same_kind(exam: Exam, dataset: Dataset) -> None:
+    if ("messages" in exam.rows[0]) != (dataset.findings.kind == "chat"):
+        raise Refusal(
+            "This data and the project's exam are of different kinds: conversations and raw text. "
+            "Use another project, an exam file, or no exam."
+        )
+
+
+def refresh(project: Project) -> Exam:
+    """Draws the exam again, from all that has been held out."""
+    with exclusively(f"sides:{project.pk}"):
+        project.refresh_from_db()
+        if not project.waiting_groups:
+            raise Refusal(
+                "No new rows wait for the exam. They are held out when a round brings new data.", 409
+            )
+        held = held_examples(project)
+        rows = index(
+            held, "messages" in held[0] and scorers.are_classes([r["messages"][-1]["content"] for r in held])
+        )
+        chosen = list(compress(held, np.isin(rows.group, splits.draw(rows, splits.MOST_GROUPS))))
+        exam = versions.from_examples(project, chosen, "", "")
+        with transaction.atomic():
+            Project.objects.filter(pk=project.pk).update(waiting_groups=0)
+            return versions.adopt(project, exam)

@@ -1,0 +1,65 @@
+from collections.abc import Iterator
+from functools import cached_property
+
+from django.db import models
+from django.urls import reverse
+
+from machines.models import StoredFile
+from nodeagent.protocol.rows import Example, load_lines
+from training.readers import Report
+from webapp.accounts.models import OwnedQuerySet, User
+
+
+class Dataset(models.Model):
+    """Its rows never change once a round or trial uses it."""
+
+    class State(models.TextChoices):
+        IMPORTING = "importing"
+        UNCLEAR = "unclear", "needs columns"
+        UNCONFIRMED = "unconfirmed", "needs confirming"
+        READY = "ready"
+        FAILED = "failed"
+
+    owner = models.ForeignKey(User, models.CASCADE, related_name="+")
+    name = models.CharField(max_length=255)
+    source = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # as it was brought
+    remote = models.CharField(max_length=255, blank=True)  # hf:OWNER/NAME:SPLIT, to fetch the source from
+    mapping = models.JSONField(default=dict)
+    usual_mapping = models.JSONField(
+        default=dict
+    )  # a project's, for when none is given and its columns are there
+    accept_skipped = models.BooleanField(default=False)
+
+    state = models.CharField(max_length=16, choices=State, default=State.IMPORTING, db_index=True)
+    progress = models.FloatField(default=0)
+    reason = models.TextField(blank=True)
+    columns = models.JSONField(default=list)
+    file = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # normalised
+    report = models.JSONField(null=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    objects = OwnedQuerySet["Dataset"].as_manager()
+
+    class Meta:
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("dataset", args=[self.pk])
+
+    @cached_property
+    def findings(self) -> Report:
+        return Report.model_validate(self.report)
+
+    @property
+    def in_use(self) -> bool:
+        return any(
+            each.exists() for each in (self.rounds, self.trials, self.examined_rounds, self.examined_trials)
+        )
+
+    def rows(self) -> Iterator[Example]:
+        if self.file:
+            with self.file.open() as file:
+                yield from load_lines(iter(file.readline, b""))

@@ -1,0 +1,77 @@
+from functools import cached_property
+
+from django.db import models
+from django.urls import reverse
+
+from machines.models import Job, StoredFile
+from nodeagent.protocol.rows import ExamRow, load_lines
+from nodeagent.protocol.specs import ANSWERS, Answer
+from training.exams.scorers import SCORERS, Scorer
+from webapp.accounts.models import OwnedQuerySet
+
+
+class Exam(models.Model):
+    """Never changes. Its rows, scorer and answer limit are its identity."""
+
+    project = models.ForeignKey("training.Project", models.CASCADE, related_name="exams")
+    version = models.IntegerField()
+    file = models.ForeignKey(StoredFile, models.RESTRICT, related_name="+")
+    scorer = models.CharField(max_length=16)
+    answer_limit = models.IntegerField()
+    source = models.CharField(max_length=255, blank=True)  # the name of its file; empty if it was drawn
+    row_count = models.IntegerField()
+    group_count = models.IntegerField()
+    longest_row = models.IntegerField()  # in bytes
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    class Meta:
+        ordering = ["-version"]
+        constraints = [models.UniqueConstraint(fields=["project", "version"], name="one_exam_of_a_version")]
+
+    def __str__(self) -> str:
+        return f"exam {self.version}"
+
+    @property
+    def scoring(self) -> Scorer:
+        return SCORERS[self.scorer]
+
+    @cached_property
+    def rows(self) -> list[ExamRow]:
+        with self.file.open() as file:
+            return list(load_lines(iter(file.readline, b"")))
+
+
+class SittingQuerySet(OwnedQuerySet["Sitting"]):
+    owner_field = "exam__project__owner"
+
+
+class Sitting(models.Model):
+    exam = models.ForeignKey(Exam, models.CASCADE, related_name="sittings")
+    student = models.CharField(max_length=300)
+    revision = models.CharField(max_length=64, blank=True)
+    adapter = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
+    system = models.TextField(blank=True)
+    runtime = models.CharField(max_length=32, default="transformers")
+    # A hash of all the above. Null once the sitting is not to be reused.
+    key = models.CharField(max_length=64, unique=True, null=True)
+    label = models.CharField(max_length=320)
+    job = models.OneToOneField(Job, models.RESTRICT, related_name="sitting")
+    score = models.FloatField(null=True)
+    figures = models.JSONField(null=True)
+
+    objects = SittingQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.label
+
+    def get_absolute_url(self) -> str:
+        return reverse("sitting", args=[self.pk])
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        """One for each row of the exam. A row that the machine left out counts as unanswered."""
+        with self.job.output(ANSWERS).open() as file:
+            given = {
+                answer.row: answer for answer in map(Answer.model_validate_json, iter(file.readline, b""))
+            }
+        return [given.get(row) or Answer(row=row, stopped=False) for row in range(self.exam.row_count)]

@@ -1,0 +1,93 @@
+from typing import Any, NoReturn
+
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.urls import reverse
+
+from machines.models import StoredFile
+from training.exams.gate import Thresholds
+from training.models.exams import Exam
+from webapp.accounts.models import OwnedQuerySet, User
+
+
+class Project(models.Model):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="projects")
+    name = models.CharField(max_length=60)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    # What the next round takes, unless it is told otherwise.
+    student = models.CharField(max_length=300, blank=True)
+    revision = models.CharField(max_length=64, blank=True)
+    system = models.TextField(blank=True)
+    mapping = models.JSONField(default=dict)
+
+    exam = models.ForeignKey(Exam, models.SET_NULL, null=True, related_name="+")
+    ledger = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # each group's side
+    held = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # rows drawn for exams
+    waiting_groups = models.IntegerField(default=0)  # held out since the exam was drawn
+    live = models.ForeignKey("Promotion", models.SET_NULL, null=True, related_name="+")
+
+    # The gate's thresholds, which only the admin offers.
+    min_groups = models.PositiveIntegerField("fewest exam groups", default=Thresholds.min_groups)
+    alpha = models.FloatField(
+        "significance level",
+        default=Thresholds.alpha,
+        validators=[MinValueValidator(0.001), MaxValueValidator(0.4)],
+    )
+    min_class_rows = models.PositiveIntegerField(
+        "fewest rows to judge a class", default=Thresholds.min_class_rows
+    )
+
+    objects = OwnedQuerySet["Project"].as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(fields=["owner", "name"], name="one_project_of_a_name")]
+
+    def __str__(self) -> str:
+        return f"{self.owner}/{self.name}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("project", args=[self.pk])
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(self.min_groups, self.alpha, self.min_class_rows)
+
+
+class AppendOnly(models.QuerySet["Promotion"]):
+    def update(self, **fields: Any) -> NoReturn:
+        raise TypeError("A promotion cannot be edited.")
+
+    def delete(self) -> NoReturn:
+        raise TypeError("A promotion cannot be deleted.")
+
+
+class Promotion(models.Model):
+    """Moves a project's live adapter to `round`. A rollback is one too, and may move it to none."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="promotions")
+    round = models.ForeignKey("training.Round", models.PROTECT, null=True, related_name="promotions")
+    rollback = models.BooleanField(default=False)
+    below = models.ForeignKey("self", models.PROTECT, null=True, related_name="+")  # where a rollback goes
+    by = models.ForeignKey(User, models.PROTECT, related_name="+")
+    at = models.DateTimeField(auto_now_add=True)
+    reason = models.TextField(blank=True)
+    overridden = models.BooleanField(default=False)
+    evidence = models.JSONField(null=True)
+
+    objects = AppendOnly.as_manager()
+
+    class Meta:
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return f"{'Rollback to' if self.rollback else 'Promotion of'} {self.round or 'no adapter'}"
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if not self._state.adding:
+            raise TypeError("A promotion cannot be edited.")
+        super().save(*args, **kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A promotion cannot be deleted.")

@@ -1,0 +1,41 @@
+"""Finds projects by their names, and makes new ones."""
+
+import re
+
+from django.http import Http404
+
+from nodeagent.protocol.errors import Refusal
+from training.models import Project
+from webapp.accounts.models import User
+
+NAME = re.compile(r"\w[\w.-]{0,59}")
+
+
+def lookup(user: User, name: str) -> Project | None:
+    """`name` is OWNER/NAME, or NAME for one's own."""
+    owner, _, own_name = name.rpartition("/")
+    return (
+        Project.objects.visible_to(user).filter(owner__username=owner or user.username, name=own_name).first()
+    )
+
+
+def find(user: User, name: str) -> Project:
+    if project := lookup(user, name):
+        return project
+    raise Http404(f"There is no project {name}.")
+
+
+def find_or_new(user: User, name: str) -> Project:
+    """A new project is not saved yet, so that a refused round leaves nothing behind."""
+    if project := lookup(user, name):
+        return project
+    owner, _, own_name = name.rpartition("/")
+    if owner not in ("", user.username):
+        raise Http404(f"There is no project {name}.")
+    if not NAME.fullmatch(own_name):
+        raise Refusal("A project's name has at most 60 letters, digits, dots, dashes and underscores.")
+    return Project(owner=user, name=own_name)
+
+
+def saved(project: Project) -> Project:
+    return Project.objects.get_or_create(owner=project.owner, name=project.name)[0]

@@ -1,0 +1,1 @@
+"""The life of a round, from its options to its adapter."""

@@ -1,0 +1,96 @@
+"""Stop, Resume, Cancel and the rest, as they act on a round's jobs."""
+
+from django.db import transaction
+from django.utils import timezone
+
+from machines.files import store
+from machines.jobs import moves
+from machines.models import Job, StoredFile
+from nodeagent.protocol.errors import Refusal
+from training.exams import sittings
+from training.models import Round, Sitting
+from training.rounds import endings
+from training.rounds.preparing import prepare
+
+
+def own_jobs(round: Round) -> list[Job]:
+    return [round.job, *(each.job for each in round.sittings if not sittings.is_awaited(each, round))]
+
+
+def stop(round: Round) -> None:
+    if not [job for job in own_jobs(round) if moves.stop(job.pk, "requested", timezone.now())]:
+        raise nothing_to(round, "stop")
+
+
+def cancel(round: Round) -> None:
+    if not [job for job in own_jobs(round) if moves.cancel(job.pk, timezone.now())]:
+        raise nothing_to(round, "cancel")
+
+
+def nothing_to(round: Round, what: str) -> Refusal:
+    if round.status.unfinished:
+        return Refusal(f"Round {round.pk} has nothing of its own left to {what}: it is about to end.", 409)
+    return Refusal(f"Round {round.pk} has ended ({round.status.state}), so there is nothing to {what}.", 409)
+
+
+@transaction.atomic
+def resume(round: Round, hours: float | None = None, allow_cpu: bool = False, anywhere: bool = False) -> None:
+    if round.status.state not in Job.RESUMABLE:
+        raise Refusal(
+            f"Round {round.pk} is {round.status.state}. Only a stopped or failed round resumes.", 409
+        )
+    if allow_cpu or anywhere:
+        widen(round, allow_cpu, anywhere)
+    if moves.resume(round.job_id, hours and hours * 3600):
+        Round.objects.filter(pk=round.pk).update(
+            sitting=None, baseline=None, verdict=""
+        )  # of a partial adapter
+        prepare.soon(round)
+    else:
+        for sitting in round.sittings:
+            moves.resume(sitting.job_id)
+
+
+def widen(round: Round, allow_cpu: bool, anywhere: bool) -> None:
+    """Lets a round go to a CPU, or to another machine than the one that it named."""
+    changes = ({"allow_cpu": True} if allow_cpu else {}) | ({"machine": ""} if anywhere else {})
+    Round.objects.filter(pk=round.pk).update(options=round.options | changes)
+    for job in round.jobs:
+        moves.change_needs(job.pk, **changes)
+
+
+def examine(round: Round) -> None:
+    """For the partial adapter of a round that stopped."""
+    if round.job.state not in Job.RESUMABLE or not round.adapter:
+        raise Refusal("Only a stopped or failed round that has a checkpoint is examined this way.", 409)
+    if not round.exam:
+        raise Refusal(f"Round {round.pk} has no exam.", 409)
+    endings.examine(round)
+
+
+def file_of(round: Round, kind: str) -> tuple[StoredFile, str]:
+    if kind != "peft":
+        raise Refusal(f"The hub cannot make a download of the kind {kind}. It offers: peft.")
+    if not round.adapter:
+        raise Refusal(f"Round {round.pk} has no adapter: it is {round.status.state}.", 409)
+    return round.adapter, f"{round.project.name}-round-{round.pk}{'-partial' if round.partial else ''}.tar.gz"
+
+
+@transaction.atomic
+def remove(round: Round) -> None:
+    if round.status.unfinished:
+        raise Refusal(f"Round {round.pk} is {round.status.state}. Stop or cancel it first.", 409)
+    if round.promotions.exists():
+        raise Refusal(f"Round {round.pk} is or was live, so it cannot be removed.", 409)
+    if Round.objects.filter(parent=round, job__ready=False).exclude(job__state=Job.State.CANCELLED).exists():
+        raise Refusal(f"A round that continues {round} has yet to take its adapter.", 409)
+    job, files = round.job, [round.adapter, round.trained]
+    its_sittings = list(Sitting.objects.filter(adapter=round.adapter)) if round.adapter else []
+    round.delete()
+    for sitting in its_sittings:
+        if not (sitting.rounds.exists() or sitting.rival_rounds.exists() or sitting.entries.exists()):
+            moves.cancel(sitting.job_id, timezone.now())
+            sitting.delete()
+            moves.remove(sitting.job)
+    moves.remove(job)
+    store.release(files)

@@ -1,0 +1,122 @@
+"""Checks what an owner asked for, fills in the project's defaults, and records the round."""
+
+from django.conf import settings
+from django.db import transaction
+
+from machines.jobs import moves
+from machines.models import Job, Machine
+from nodeagent.protocol.errors import Refusal
+from training import projects, students
+from training.datasets import keeping
+from training.exams import sittings
+from training.models import Dataset, Project, Round
+from training.rounds.options import Material, NewRound, Options
+from training.rounds.preparing import prepare
+from training.students import Pinned
+from webapp.accounts.models import User
+
+CONTINUED_RATE = 1 / 5  # at the full rate, continuing has been seen to undo what the adapter had learned
+
+
+def create(user: User, new: NewRound) -> Round:
+    project = projects.find_or_new(user, new.project)
+    if project.pk and new.key and (same := project.rounds.filter(key=new.key).first()):
+        return same
+    datasets, exam_source = material(user, new)
+    options = Options(**new.model_dump(include=set(Options.model_fields)))
+    check(new, project)
+    parent = None if new.parent is None else adapter_round(user, project, new.parent)
+    student = continued(parent, new, options) if parent else chosen(project, new)
+    system = new.system if new.system is not None else parent.system if parent else project.system
+
+    with transaction.atomic():
+        project = projects.saved(project)
+        if new.key and (same := project.rounds.filter(key=new.key).first()):
+            return same
+        fields = {"exam_source": exam_source, "exam_rows": new.exam_rows, "scorer": new.scorer}
+        round = record(
+            project, student, datasets, options, system=system, key=new.key, parent=parent, **fields
+        )
+        remember(project, datasets, system)
+        project.student = student.id
+        project.revision = "" if student.id.startswith(("/", "~")) else student.revision
+        project.save(update_fields=["student", "revision"])
+    return round
+
+
+def record(
+    project: Project, student: Pinned, datasets: list[Dataset], options: Options, **fields: object
+) -> Round:
+    seconds = options.hours and options.hours * 3600
+    job = moves.create(project.owner_id, "train", project.name, seconds_allowed=seconds)
+    round = Round.objects.create(
+        project=project,
+        job=job,
+        student=student.id,
+        revision=student.revision,
+        parameters=student.parameters,
+        options=options.model_dump(),
+        **fields,
+    )
+    round.datasets.set(datasets)
+    Job.objects.filter(pk=job.pk).update(title=f"{round} of {project.name}", url=round.get_absolute_url())
+    prepare.soon(round)
+    return round
+
+
+def material(user: User, new: Material) -> tuple[list[Dataset], Dataset | None]:
+    found = {each.pk: each for each in keeping.usable(user, new.datasets + ([new.exam] if new.exam else []))}
+    return [found[pk] for pk in dict.fromkeys(new.datasets)], found.get(new.exam or 0)
+
+
+def remember(project: Project, datasets: list[Dataset], system: str) -> None:
+    project.system = system
+    if chosen_columns := next((d.mapping for d in datasets if any(d.mapping.values())), None):
+        project.mapping = {name: value for name, value in chosen_columns.items() if name.endswith("_column")}
+    project.save(update_fields=["system", "mapping"])
+
+
+def check(new: NewRound, project: Project) -> None:
+    if not new.datasets:
+        raise Refusal("A round needs a dataset to train on.")
+    if new.exam in new.datasets:
+        raise Refusal(
+            "The exam cannot be the training data too. Leave it out, and one is drawn from the data."
+        )
+    if new.no_exam and (new.exam or new.exam_rows or new.scorer):
+        raise Refusal("A round with no exam takes no exam file, exam size or scorer.")
+    if new.fit and not new.hours:
+        raise Refusal("Fitting the schedule to a deadline needs the number of hours.")
+    own = Machine.objects.owned_by(project.owner).active()
+    if new.machine and not own.filter(name=new.machine).exists():
+        names = ", ".join(own.values_list("name", flat=True)[:20]) or "none yet"
+        raise Refusal(f"No machine is named {new.machine}. Those that have joined: {names}.")
+
+
+def adapter_round(user: User, project: Project, which: int | str) -> Round:
+    round = sittings.live_round(project) if which == "live" else Round.objects.find(user, int(which))
+    if not round:
+        raise Refusal(f"{project.name} has no live adapter.", 409)
+    if not round.adapter:
+        raise Refusal(f"Round {round.pk} has no adapter yet.", 409)
+    return round
+
+
+def continued(parent: Round, new: NewRound, options: Options) -> Pinned:
+    rank = parent.options["rank"]
+    if new.student not in ("", parent.student) or new.revision not in ("", parent.revision):
+        raise Refusal(
+            f"The adapter of {parent} belongs to {parent.student} at revision {parent.revision[:12]}."
+        )
+    if "rank" in new.model_fields_set and new.rank != rank:
+        raise Refusal(f"The adapter of {parent} has rank {rank}, which cannot be changed.")
+    options.rank = rank
+    if "lr" not in new.model_fields_set:
+        options.lr *= CONTINUED_RATE
+    return Pinned(parent.student, parent.revision, parent.parameters)
+
+
+def chosen(project: Project, new: NewRound) -> Pinned:
+    """A project stays at its student's revision, so that its rounds can be compared."""
+    name = new.student or project.student or settings.DEFAULT_STUDENT
+    return students.pin(name, new.revision or (project.revision if name == project.student else ""))

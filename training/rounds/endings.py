@@ -1,0 +1,86 @@
+"""What follows when one of a round's jobs ends. Each handler may run again, and then changes nothing."""
+
+from dataclasses import replace
+
+from django.db import transaction
+from safetensors import SafetensorError
+
+from machines import wake
+from machines.files import store
+from machines.jobs import endings
+from machines.models import Job
+from nodeagent.protocol import adapter, checkpoint
+from nodeagent.protocol.specs import ADAPTER
+from training.exams import evidence, sittings
+from training.models import Round
+
+
+@endings.handles("train")
+def training_ended(job: Job) -> None:
+    round = job.round
+    round.parameters = job.latest.get("loaded", {}).get("parameters") or round.parameters
+    if job.state == Job.State.DONE:
+        keep_adapter(round)
+        if round.exam:
+            examine(round)
+    elif job.state in Job.RESUMABLE:
+        keep_partial_adapter(round)
+
+
+def keep_adapter(round: Round) -> None:
+    earlier = round.adapter
+    round.adapter, round.partial = round.job.output(ADAPTER), False
+    round.adapter_step, round.revision = round.job.summary["step"], round.job.summary["revision"]
+    round.save(update_fields=["adapter", "partial", "adapter_step", "revision", "parameters"])
+    store.release([earlier])
+
+
+def keep_partial_adapter(round: Round) -> None:
+    """From the newest whole checkpoint, so that no machine is needed, not even the one that was lost."""
+    for saved in round.job.checkpoints():
+        if not store.is_whole(saved.file):
+            continue
+        try:
+            with store.on_disk(saved.file) as path:
+                header, tensors = checkpoint.load(path)
+        except (SafetensorError, ValueError):
+            continue
+        earlier = round.adapter
+        round.adapter = store.save(round.job.owner_id, ADAPTER, [adapter.pack(header, tensors)])
+        round.partial, round.adapter_step, round.revision = (
+            True,
+            adapter.kept_step(header),
+            header.identity.revision,
+        )
+        round.save(update_fields=["adapter", "partial", "adapter_step", "revision", "parameters"])
+        store.release([earlier])
+        return
+
+
+def examine(round: Round) -> None:
+    """Has the adapter sit the round's exam, beside what it must beat."""
+    assert round.exam
+    with transaction.atomic():
+        for name, model in (("baseline", sittings.rival(round)), ("sitting", sittings.of_round(round))):
+            setattr(
+                round, name, sittings.ensure(round.exam, replace(model, machine=round.options["machine"]))
+            )
+        round.save(update_fields=["baseline", "sitting"])
+        wake.job(round.job_id)
+    note_verdict(Round.objects.get(pk=round.pk))
+
+
+@endings.handles("exam")
+def sitting_ended(job: Job) -> None:
+    if job.state == Job.State.DONE:
+        sittings.score(job.sitting)
+        for round in job.sitting.rounds.all() | job.sitting.rival_rounds.all():
+            note_verdict(round)
+
+
+def note_verdict(round: Round) -> None:
+    if round.sitting and round.baseline and round.sitting.figures and round.baseline.figures:
+        word = evidence.compare(round.sitting, round.baseline).verdict
+        Round.objects.filter(pk=round.pk).update(
+            verdict="cannot tell" if round.partial and word == "better" else word
+        )

@@ -1,0 +1,53 @@
+"""What an owner may choose for a round or a trial. The API, the forms and the stored round share these."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from nodeagent.protocol.specs import Recipe
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00-\x1f]*$")]
+Hours = Annotated[float, Field(gt=0, le=24 * 365)]
+
+
+class Options(Recipe):
+    """How a round trains, and where."""
+
+    validation_rows: int | None = Field(None, ge=0, le=100_000)
+    no_exam: bool = False
+    checkpoint_every: float = Field(300, ge=0, le=86_400, description="In seconds.")
+    hours: Hours | None = Field(None, description="Of time on machines; waiting does not count.")
+    fit: bool = False
+    machine: Name = ""
+    gpu_memory: int | None = Field(None, ge=1, lt=2**31, description="In MiB.")
+    allow_cpu: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**self.model_dump(include=set(Recipe.model_fields)))
+
+
+class Material(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    project: Name
+    datasets: list[int] = []
+    system: Text | None = Field(None, max_length=200_000, description="The project's own, if left out.")
+    exam: int | None = Field(None, description="A dataset that becomes the project's exam.")
+    exam_rows: int | None = Field(None, ge=1, le=100_000)
+    scorer: Literal["", "exact", "json", "tool_call", "chrf", "bits", "loss"] = ""
+
+
+class NewRound(Material, Options):
+    student: Name = ""
+    revision: Name = Field("", max_length=64)
+    parent: int | Literal["live"] | None = Field(None, description="The round whose adapter this continues.")
+    key: Name = Field(
+        "", max_length=200, description="A second request with this key returns the same round."
+    )
+
+
+class NewTrial(Material):
+    students: list[Name] = Field(min_length=1, max_length=20, description="Students, `round:ID` or `live`.")
+    train_steps: int | None = Field(None, ge=1, le=100_000)

@@ -1,0 +1,110 @@
+"""The chore that splits a round's data and hands its job to the queue. Exam rows never reach the job."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+from django.db import transaction
+from django.utils import timezone
+
+from machines.chores import chore
+from machines.files import store
+from machines.jobs import events, moves
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import dump_line
+from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
+from training import students
+from training.exams import sides, splits
+from training.models import Dataset, Round
+from training.rounds.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Copier:
+    datasets: list[Dataset]
+    system: str
+    longest: int = 0
+    own_systems: int = 0  # rows whose own system prompt the round's replaces
+
+    def lines(self, chosen: np.ndarray) -> Iterator[bytes]:
+        for row in compress(sides.examples(self.datasets), chosen) if chosen.any() else []:
+            first = row.get("messages", [{"role": "user", "content": ""}])[0]
+            self.own_systems += first["role"] == "system" and self.system not in ("", first["content"])
+            line = dump_line(
+                {name: value for name, value in row.items() if name not in ("key", "group", "line")}
+            )
+            self.longest = max(self.longest, len(line))
+            yield line
+
+
+@chore(lambda: Round.objects.filter(job__ready=False, job__state="queued"))
+def prepare(round: Round) -> None:
+    try:
+        split_and_release(round, Options(**round.options))
+    except Refusal as refusal:
+        moves.fail(round.job_id, str(refusal), timezone.now())
+    except (OSError, ValueError):
+        logger.exception("Preparing %s failed.", round)
+        moves.fail(
+            round.job_id, "The hub's copy of the data cannot be read. Upload it again.", timezone.now()
+        )
+
+
+def split_and_release(round: Round, options: Options) -> None:
+    datasets, owner = list(round.datasets.order_by("pk")), round.project.owner_id
+    store.require_room(sum(dataset.file.size for dataset in datasets if dataset.file))
+    wish = sides.Wish(datasets, round.exam_source, round.exam_rows, round.scorer, options.no_exam)
+    settled = sides.settle(round.project_id, wish)
+    usable = settled.rows.where(settled.allowed)
+    wanted = splits.validation_size(usable) if options.validation_rows is None else options.validation_rows
+    validation = settled.allowed & np.isin(settled.rows.group, splits.draw_validation(usable, wanted))
+    train = settled.allowed & ~validation
+    if not train.any():
+        raise Refusal(f"{wanted:,} validation rows would leave none of the {len(usable):,} to train on.")
+
+    copier = Copier(datasets, round.system)
+    inputs = {TRAIN_ROWS: store.save(owner, TRAIN_ROWS, copier.lines(train))}
+    inputs[VALIDATION_ROWS] = store.save(owner, VALIDATION_ROWS, copier.lines(validation))
+    marks = usable.marks()
+    if round.parent and round.parent.adapter:
+        inputs[ADAPTER] = round.parent.adapter
+        marks = np.union1d(marks, sides.read_arrays(round.parent.trained)["trained"])
+    round.trained, round.exam = sides.write_arrays(owner, "trained", trained=marks), settled.exam
+
+    notes, overlap = settled.notes, int((~settled.allowed).sum()) - settled.newly_held
+    if overlap:
+        notes.append(f"{overlap:,} rows are left out, because they overlap what is held out for the exam.")
+    if copier.own_systems:
+        notes.append(f"The round's system prompt replaces the row's own in {copier.own_systems:,} rows.")
+    counts = {
+        "train": train.sum(),
+        "validation": validation.sum(),
+        "held_out": settled.newly_held,
+        "overlap": overlap,
+    }
+    round.split = {name: int(count) for name, count in counts.items()} | {"notes": notes}
+
+    spec = TrainSpec(
+        student=Student(id=round.student, revision=round.revision),
+        system=round.system,
+        recipe=options.recipe,
+        checkpoint_every=options.checkpoint_every,
+        fit=options.fit,
+        exam_rows=round.exam.row_count if round.exam else 0,
+    )
+    tokens = min(options.max_length, (copier.longest + len(round.system)) // 3)
+    needs = students.needs(round.parameters, tokens, options.rank)
+    needs.disk_mib += sum(file.size for file in inputs.values()) // 2**20
+    needs.machine, needs.allow_cpu = options.machine, options.allow_cpu
+    if options.gpu_memory:
+        needs.gpu_mib, needs.gpu_only = options.gpu_memory, True
+    with transaction.atomic(), moves.locked(round.job_id) as job:
+        round.save(update_fields=["trained", "exam", "split"])
+        exam = f", and {round.exam.row_count:,} in the exam" if round.exam else ""
+        for text in (f"{train.sum():,} rows to train on, {validation.sum():,} for validation{exam}.", *notes):
+            events.note(job, "log", text)
+        moves.release(job.pk, spec.model_dump(), needs, inputs)

@@ -1,0 +1,69 @@
+"""Checks a student's name against the model hub, pins its revision, and estimates what it needs."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from machines.jobs.placement import Needs
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.specs import Student
+
+logger = logging.getLogger(__name__)
+MIB = 2**20
+MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+PIN = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+@dataclass(frozen=True)
+class Pinned:
+    id: str
+    revision: str = ""
+    parameters: int | None = None
+
+
+def pin(name: str, revision: str = "") -> Pinned:
+    """Where the model hub is out of reach, and for a folder, the first machine does the pinning."""
+    from huggingface_hub import model_info
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
+
+    name = name.strip().removeprefix("https://huggingface.co/").rstrip("/")
+    if Student(id=name).is_folder:
+        return Pinned(name, revision)
+    unknown = Refusal(
+        f"The model hub has no public model named {name}. Check the spelling, as in "
+        "HuggingFaceTB/SmolLM2-135M-Instruct; a folder on the machine starts with / or ~."
+    )
+    if not MODEL_ID.fullmatch(name):
+        raise unknown
+    try:
+        info = model_info(name, revision=revision or None, timeout=8)
+    except RevisionNotFoundError:
+        raise Refusal(f"{name} has no revision {revision}.") from None
+    except HFValidationError:
+        raise unknown from None
+    except Exception as error:  # the library's HTTP client, and so its errors, differ between versions
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise unknown from None
+        logger.warning("The model hub could not be asked about %s: %s", name, error)
+        return Pinned(name, revision)
+    if not any(file.rfilename.endswith(".safetensors") for file in info.siblings or []):
+        raise Refusal(f"{name} has no safetensors weights, and no other kind is loaded.")
+    return Pinned(name, info.sha or revision, info.safetensors.total if info.safetensors else None)
+
+
+def is_pinned(revision: str) -> bool:
+    return bool(PIN.fullmatch(revision))
+
+
+def needs(parameters: int | None, tokens: int, rank: int = 0) -> Needs:
+    """The least with which a job can run, since the engine shrinks its passes to fit. `tokens` is the
+    longest row; `rank` is zero for a sitting."""
+    weights = (parameters or 0) / MIB
+    adapter = weights * rank * 0.003  # in fp32; LoRA on every linear layer is under 0.075% for each rank
+    working = 5 * adapter + 1.2 * tokens  # with gradient, two moments and the best; then one row's logits
+    return Needs(
+        gpu_mib=round(2 * weights + working + 768),
+        cpu_mib=round(4 * weights + working + 512),
+        ram_mib=round(1536 + 8 * adapter),
+        disk_mib=round(2 * weights + 12 * adapter + 48),
+    )

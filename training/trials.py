@@ -1,0 +1,140 @@
+"""Trials: several students sit a project's exam, bare or after the same short round."""
+
+import math
+
+from django.db import transaction
+from django.utils import timezone
+
+from machines import wake
+from machines.chores import chore
+from machines.jobs import moves
+from nodeagent.protocol.errors import Refusal
+from training import projects, students
+from training.exams import sides, sittings
+from training.models import Dataset, Entry, Project, Trial
+from training.rounds import control, creating
+from training.rounds.options import NewTrial, Options
+from training.students import Pinned
+from webapp.accounts.models import User
+
+
+def create(user: User, new: NewTrial) -> Trial:
+    project = projects.find_or_new(user, new.project)
+    datasets, exam_source = creating.material(user, new)
+    if not (datasets or exam_source or project.exam):
+        raise Refusal(
+            f"{project.name} has no exam yet. Give the trial data to draw one from, or an exam file."
+        )
+    if new.train_steps:
+        datasets = training_data(project, datasets)
+    entries = {str(entry): entry for entry in (entry_for(user, project, name) for name in new.students)}
+    for name in filter(None, [project.student, "live" if project.live else ""]):
+        present = entry_for(user, project, name)
+        entries.setdefault(str(present), present).present = True
+
+    with transaction.atomic():
+        project = projects.saved(project)
+        trial = Trial.objects.create(
+            project=project,
+            system=project.system if new.system is None else new.system,
+            exam_source=exam_source,
+            exam_rows=new.exam_rows,
+            scorer=new.scorer,
+            train_steps=new.train_steps,
+        )
+        trial.datasets.set(datasets)
+        trial.entries.add(*entries.values(), bulk=False)
+        creating.remember(project, datasets, trial.system)
+        prepare.soon(trial)
+    return trial
+
+
+def entry_for(user: User, project: Project, name: str) -> Entry:
+    which = name.removeprefix("round:")
+    if name == "live" or (which != name and which.isdecimal()):
+        round = creating.adapter_round(user, project, which)
+        return Entry(
+            student=round.student, revision=round.revision, parameters=round.parameters, adapter_of=round
+        )
+    student = students.pin(name, project.revision if name == project.student else "")
+    return Entry(student=student.id, revision=student.revision, parameters=student.parameters)
+
+
+def training_data(project: Project, given: list[Dataset]) -> list[Dataset]:
+    latest = project.rounds.first() if project.pk else None
+    if not (datasets := given or (list(latest.datasets.all()) if latest else [])):
+        raise Refusal(
+            "Short rounds need data, and the project has trained on none. Give the trial a dataset."
+        )
+    return datasets
+
+
+@chore(lambda: Trial.objects.filter(prepared=False))
+def prepare(trial: Trial) -> None:
+    wish = sides.Wish(
+        list(trial.datasets.order_by("pk")), trial.exam_source, trial.exam_rows, trial.scorer, trains=False
+    )
+    try:
+        settled = sides.settle(trial.project_id, wish)
+        trial.exam, trial.reason = settled.exam, "" if settled.exam else " ".join(settled.notes)
+    except Refusal as refusal:
+        trial.reason = str(refusal)
+    with transaction.atomic():
+        trial.prepared = True
+        trial.save()
+        if trial.exam:
+            for entry in trial.entries.all():
+                entry.sitting = sittings.ensure(trial.exam, model_of(entry))
+                entry.save()
+            if trial.train_steps:
+                train(trial, trial.train_steps)
+        wake.owner(trial.project.owner_id)
+
+
+def model_of(entry: Entry) -> sittings.Model:
+    if entry.adapter_of:
+        return sittings.of_round(entry.adapter_of)  # with the system prompt that it was trained under
+    return sittings.Model(sittings.BARE, entry.student, entry.revision, entry.parameters, entry.trial.system)
+
+
+@transaction.atomic
+def train(trial: Trial, steps: int) -> None:
+    """Gives each bare student the same short round: the same rows in the same order."""
+    entries = list(trial.entries.filter(adapter_of=None, round=None))
+    if not trial.exam or not entries:
+        raise Refusal("No student in this trial is waiting for a short round.", 409)
+    if trial.exam != Project.objects.get(pk=trial.project_id).exam:
+        raise Refusal("The project's exam has changed since this trial. Start a new one.", 409)
+    datasets = training_data(trial.project, list(trial.datasets.all()))
+    for entry in entries:
+        student = Pinned(entry.student, entry.revision, entry.parameters)
+        entry.round = creating.record(
+            trial.project, student, datasets, Options(max_steps=steps), system=trial.system
+        )
+        entry.save()
+    Trial.objects.filter(pk=trial.pk).update(train_steps=steps)
+
+
+def cancel(trial: Trial) -> None:
+    if trial.state not in ("queued", "running") or not trial.prepared:
+        raise Refusal(f"Trial {trial.pk} has no job to cancel just now.", 409)
+    for entry in trial.entries.all():
+        jobs = control.own_jobs(entry.round) if entry.round else []
+        if entry.sitting and not sittings.is_awaited(entry.sitting, entry.round, entry):
+            jobs.append(entry.sitting.job)
+        for job in jobs:
+            moves.cancel(job.pk, timezone.now())
+
+
+def leaderboard(trial: Trial) -> list[Entry]:
+    """By score, after the short round where there is one. Bits per byte breaks ties, as at zero."""
+    sign = 1 if trial.exam and trial.exam.scoring.unit else -1
+
+    def place(entry: Entry) -> tuple[float, float]:
+        trained = entry.round.sitting if entry.round else None
+        sitting = trained if trained and trained.figures else entry.sitting
+        if not sitting or sitting.score is None:
+            return math.inf, math.inf
+        return sign * sitting.score, (sitting.figures or {}).get("bits_per_byte") or math.inf
+
+    return sorted(trial.entries.all(), key=place)

@@ -1,0 +1,78 @@
+"""The Datasets pages."""
+
+from itertools import islice
+
+from django.contrib.auth.decorators import login_required
+from django.core.paginator import Paginator
+from django.http import HttpResponse, QueryDict
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from nodeagent.protocol.errors import Refusal
+from training.datasets import importing, keeping
+from training.exams import splits
+from training.exams.gate import Thresholds
+from training.models import Dataset
+from training.readers import Mapping
+from webapp.accounts.auth import SignedIn
+
+PREVIEW_ROWS = 10
+COLUMN_ROLES = [
+    ("prompt_column", "Prompt", "Choose…"),
+    ("answer_column", "Answer", "Choose…"),
+    ("input_column", "Add after the prompt", "Nothing"),
+    ("group_column", "Keep together in a split", "Rows with the same prompt"),
+]
+
+
+def mapping_in(values: QueryDict) -> Mapping:
+    return Mapping(**{name: values.get(name, "") for name in Mapping.model_fields})
+
+
+@login_required
+def datasets_page(request: SignedIn) -> HttpResponse:
+    page = Paginator(Dataset.objects.visible_to(request.user).select_related("source"), 50).get_page(
+        request.GET.get("page")
+    )
+    return render(request, "datasets/datasets.html", {"page": page})
+
+
+@login_required
+def dataset_page(request: SignedIn, pk: int) -> HttpResponse:
+    dataset = Dataset.objects.find(request.user, pk)
+    mapping = dataset.findings.mapping if dataset.report else Mapping(**dataset.mapping)
+    context = {
+        "dataset": dataset,
+        "report": dataset.findings if dataset.report else None,
+        "rows": list(islice(dataset.rows(), PREVIEW_ROWS)),
+        "too_small": bool(dataset.report)
+        and splits.exam_size(dataset.findings.groups) < Thresholds.min_groups,
+        "mapping": mapping,
+        "roles": [(name, label, empty, getattr(mapping, name)) for name, label, empty in COLUMN_ROLES],
+    }
+    return render(request, "datasets/dataset.html", context)
+
+
+@login_required
+def preview(request: SignedIn, pk: int) -> HttpResponse:
+    dataset = Dataset.objects.find(request.user, pk)
+    try:
+        return render(
+            request, "datasets/_rows.html", {"rows": importing.preview(dataset, mapping_in(request.GET))}
+        )
+    except Refusal as refusal:
+        return render(request, "datasets/_rows.html", {"problem": str(refusal)})
+
+
+@require_POST
+@login_required
+def act(request: SignedIn, pk: int) -> HttpResponse:
+    dataset = Dataset.objects.find(request.user, pk)
+    if "delete" in request.POST:
+        keeping.delete(dataset)
+        return redirect("datasets")
+    if "confirm" in request.POST:
+        keeping.confirm(dataset)
+    else:
+        keeping.remap(dataset, mapping_in(request.POST))
+    return redirect(f"{dataset.get_absolute_url()}?{request.GET.urlencode()}".rstrip("?"))

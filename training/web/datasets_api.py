@@ -1,0 +1,78 @@
+from datetime import datetime
+
+from django.db.models import QuerySet
+from django.http import HttpResponseBase
+from ninja import Field, Router, Schema
+from ninja.pagination import paginate
+
+from machines.files import downloads
+from nodeagent.protocol.errors import Refusal
+from training import projects
+from training.datasets import keeping
+from training.models import Dataset
+from training.readers import Mapping, Report
+from webapp.accounts.auth import SignedIn
+
+router = Router(tags=["datasets"])
+
+
+class NewDataset(Schema):
+    upload: int | None = None
+    remote: str = Field("", max_length=255, description="In place of an upload: `hf:OWNER/NAME[:SPLIT]`.")
+    mapping: Mapping = Mapping()
+    accept_skipped: bool = False
+    project: str = Field("", description="Its remembered columns serve if `mapping` is empty.")
+
+
+class DatasetOut(Schema):
+    id: int
+    name: str
+    url: str = Field(alias="get_absolute_url")
+    state: str
+    progress: float
+    reason: str
+    columns: list[str]
+    report: Report | None
+    created_at: datetime
+
+
+@router.post("datasets", response=DatasetOut)
+def bring_dataset(request: SignedIn, new: NewDataset) -> Dataset:
+    project = projects.lookup(request.auth, new.project)
+    return keeping.bring(request.auth, new.upload, new.remote, new.mapping, new.accept_skipped, project)
+
+
+@router.get("datasets", response=list[DatasetOut])
+@paginate
+def list_datasets(request: SignedIn) -> QuerySet[Dataset]:
+    return Dataset.objects.visible_to(request.auth)
+
+
+@router.get("datasets/{int:pk}", response=DatasetOut)
+def show_dataset(request: SignedIn, pk: int) -> Dataset:
+    return Dataset.objects.find(request.auth, pk)
+
+
+@router.put("datasets/{int:pk}/mapping", response=DatasetOut)
+def remap_dataset(request: SignedIn, pk: int, mapping: Mapping) -> Dataset:
+    keeping.remap(Dataset.objects.find(request.auth, pk), mapping)
+    return show_dataset(request, pk)
+
+
+@router.post("datasets/{int:pk}/confirm", response=DatasetOut)
+def confirm_dataset(request: SignedIn, pk: int) -> Dataset:
+    keeping.confirm(Dataset.objects.find(request.auth, pk))
+    return show_dataset(request, pk)
+
+
+@router.get("datasets/{int:pk}/download", url_name="download-dataset")
+def download_dataset(request: SignedIn, pk: int) -> HttpResponseBase:
+    dataset = Dataset.objects.find(request.auth, pk)
+    if not dataset.file:
+        raise Refusal(f"{dataset} has not been imported.", 409)
+    return downloads.stream(keeping.as_jsonl(dataset), f"dataset-{pk}.jsonl", "application/jsonl")
+
+
+@router.delete("datasets/{int:pk}")
+def delete_dataset(request: SignedIn, pk: int) -> None:
+    keeping.delete(Dataset.objects.find(request.auth, pk))

@@ -1,0 +1,139 @@
+"""The pages of projects, trials and sittings."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth.decorators import login_required
+from django.core.paginator import Paginator
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from machines.models import Machine
+from nodeagent.protocol.errors import Refusal
+from training import promotions, trials
+from training.exams import evidence, scorers, sides, sittings, versions
+from training.models import Dataset, Project, Round, Sitting, Trial
+from training.rounds import log
+from training.web.round_views import given
+from webapp.accounts import address
+from webapp.accounts.auth import SignedIn
+
+PAGE_ROWS = 50
+
+
+@login_required
+def projects_page(request: SignedIn) -> HttpResponse:
+    user = request.user
+    projects = Project.objects.visible_to(user).select_related("owner", "exam", "live__round__adapter")
+    page = Paginator(projects, PAGE_ROWS).get_page(request.GET.get("page"))
+    rounds = Round.objects.visible_to(user)
+    context = {
+        "page": page,
+        "projects": [
+            (project, sittings.of_live(project), project.rounds.with_status().first()) for project in page
+        ],
+        "running": rounds.unfinished().with_status()[:PAGE_ROWS],
+        "candidates": rounds.exclude(requested_at=None).count() if user.is_staff else 0,
+        "has_machine": Machine.objects.owned_by(user).active().exists(),
+        "has_dataset": Dataset.objects.owned_by(user).filter(state=Dataset.State.READY).exists(),
+        "has_round": Round.objects.owned_by(user).exists(),
+    }
+    return render(request, "projects/projects.html", context)
+
+
+@login_required
+def project_page(request: SignedIn, pk: int) -> HttpResponse:
+    project = Project.objects.find(request.user, pk)
+    context = {
+        "project": project,
+        "url": address.of(request),
+        "live": sittings.live_round(project),
+        "live_sitting": sittings.of_live(project),
+        "page": Paginator(project.rounds.with_status(), PAGE_ROWS).get_page(request.GET.get("page")),
+        "trials": project.trials.with_entries()[:20],
+        "promotions": project.promotions.select_related("by")[:PAGE_ROWS],
+        "scores": scores(project),
+        "scorers": [(name, scorers.SCORERS[name].label) for name in scorers.FOR_ANSWERS]
+        if project.exam and project.exam.answer_limit
+        else [],
+    }
+    return render(request, "projects/project.html", context)
+
+
+def scores(project: Project) -> dict[str, Any]:
+    """On the present exam only, since scores on different exams say nothing of each other."""
+    if not project.exam:
+        return {}
+    sat = {
+        each.adapter.sha256: each
+        for each in project.exam.sittings.exclude(adapter=None).exclude(score=None).select_related("adapter")
+        if each.adapter
+    }
+    promoted = set(project.promotions.values_list("round", flat=True))
+    rounds = project.rounds.filter(adapter__sha256__in=sat).values_list("pk", "adapter__sha256")[:100]
+    points = [
+        {"round": pk, "promoted": pk in promoted}
+        | {k: (sat[digest].figures or {})[k] for k in ("score", "low", "high")}
+        for pk, digest in rounds
+    ]
+    return {"points": points[::-1], "unit": project.exam.scoring.unit} if points else {}
+
+
+@require_POST
+@login_required
+def change_exam(request: SignedIn, pk: int) -> HttpResponse:
+    project, scorer = Project.objects.find(request.user, pk), request.POST.get("scorer")
+    exam = versions.change_scorer(project, scorer) if scorer else sides.refresh(project)
+    messages.success(request, f"The project's exam is now version {exam.version}.")
+    return redirect(project)
+
+
+@require_POST
+@login_required
+def rollback(request: SignedIn, pk: int) -> HttpResponse:
+    project, values = Project.objects.find(request.user, pk), given(request)
+    record = promotions.rollback(request.user, project, values["reason"], values["live"] or 0)
+    messages.success(request, f"Rolled back to {record.round or 'no adapter'}.")
+    return redirect(project)
+
+
+@login_required
+def trial_page(request: SignedIn, pk: int) -> HttpResponse:
+    trial = Trial.objects.with_entries().find(request.user, pk)
+    if request.method == "POST":
+        if "cancel" in request.POST:
+            trials.cancel(trial)
+        elif (steps := request.POST.get("steps", "")).isdecimal() and 0 < int(steps[:9]) <= 100_000:
+            trials.train(trial, int(steps))
+        else:
+            raise Refusal("A short round has between 1 and 100,000 steps.")
+        return redirect(trial)
+    return render(request, "projects/trial.html", {"trial": trial, "entries": trials.leaderboard(trial)})
+
+
+@login_required
+def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
+    """With `against`, this is Compare."""
+    sitting, against = Sitting.objects.find(request.user, pk), request.GET.get("against", "")
+    other = Sitting.objects.find(request.user, int(against)) if against.isdecimal() else None
+    context: dict[str, Any] = {"sitting": sitting, "other": other, "exam": sitting.exam}
+    if sitting.figures or other:
+        lines, shown = evidence.lines(sitting, other), request.GET.get("show", "")
+        chosen = [line for line in lines if shown in ("", line.change)]
+        filters = (
+            {"fixed": "Fixed", "broken": "Broken", "both-wrong": "Both wrong"}
+            if other
+            else {"both-wrong": "Wrong"}
+        )
+        context |= {
+            "page": Paginator(chosen, PAGE_ROWS).get_page(request.GET.get("page")),
+            "shown": shown,
+            "filters": [("", "All", len(lines))]
+            + [(name, label, sum(line.change == name for line in lines)) for name, label in filters.items()],
+            "sittings": [other, sitting] if other else [sitting],
+            "others": sitting.exam.sittings.exclude(pk=pk).exclude(figures=None).order_by("-pk")[:100],
+        }
+    else:
+        context["log"] = log.before([sitting.job], log.end([sitting.job])).lines[-50:]
+    return render(request, "projects/sitting.html", context)

@@ -1,0 +1,113 @@
+from django.db.models import QuerySet
+from django.http import HttpResponseBase
+from ninja import Field, Router, Schema
+from ninja.pagination import paginate
+
+from machines.files import downloads
+from nodeagent.protocol.errors import Refusal
+from training import projects, promotions, trials
+from training.exams import evidence, sides, sittings, versions
+from training.models import Exam, Project, Promotion, Sitting, Trial
+from training.rounds import control
+from training.rounds.options import NewTrial
+from training.web.rounds_api import Decision
+from training.web.schemas import ExamOut, ProjectOut, PromotionOut, SittingOut, TrialOut
+from webapp.accounts.auth import SignedIn
+
+router = Router(tags=["projects"])
+
+
+class ShortRound(Schema):
+    steps: int = Field(ge=1, le=100_000)
+
+
+class AnswerOut(Schema):
+    row: int
+    prompt: str
+    references: list[str]
+    answer: str
+    stopped: bool
+    mark: float
+
+
+def find(request: SignedIn, owner: str, name: str) -> Project:
+    return projects.find(request.auth, f"{owner}/{name}")
+
+
+@router.get("projects", response=list[ProjectOut])
+@paginate
+def list_projects(request: SignedIn) -> QuerySet[Project]:
+    visible = Project.objects.visible_to(request.auth)
+    return visible.select_related("owner", "exam", "live__round__adapter").prefetch_related("promotions__by")
+
+
+@router.get("projects/{owner}/{name}", response=ProjectOut)
+def show_project(request: SignedIn, owner: str, name: str) -> Project:
+    return find(request, owner, name)
+
+
+@router.get("projects/{owner}/{name}/live", url_name="download-live")
+def download_live(request: SignedIn, owner: str, name: str, kind: str = "peft") -> HttpResponseBase:
+    """The live adapter, whichever that is."""
+    if not (round := sittings.live_round(find(request, owner, name))):
+        raise Refusal(f"{name} has no live adapter.", 404)
+    return downloads.respond(request, *control.file_of(round, kind))
+
+
+@router.post("projects/{owner}/{name}/refresh-exam", response=ExamOut)
+def refresh_exam(request: SignedIn, owner: str, name: str) -> Exam:
+    return sides.refresh(find(request, owner, name))
+
+
+@router.post("projects/{owner}/{name}/scorer", response=ExamOut)
+def change_scorer(request: SignedIn, owner: str, name: str, scorer: str) -> Exam:
+    return versions.change_scorer(find(request, owner, name), scorer)
+
+
+@router.post("projects/{owner}/{name}/rollback", response=PromotionOut)
+def roll_back(request: SignedIn, owner: str, name: str, decision: Decision | None = None) -> Promotion:
+    decision = decision or Decision()
+    return promotions.rollback(request.auth, find(request, owner, name), decision.reason, decision.live)
+
+
+@router.post("trials", response=TrialOut)
+def create_trial(request: SignedIn, new: NewTrial) -> Trial:
+    return show_trial(request, trials.create(request.auth, new).pk)
+
+
+@router.get("trials/{int:pk}", response=TrialOut)
+def show_trial(request: SignedIn, pk: int) -> Trial:
+    return Trial.objects.with_entries().find(request.auth, pk)
+
+
+@router.post("trials/{int:pk}/train", response=TrialOut)
+def train_trial(request: SignedIn, pk: int, short: ShortRound) -> Trial:
+    trials.train(show_trial(request, pk), short.steps)
+    return show_trial(request, pk)
+
+
+@router.post("trials/{int:pk}/cancel", response=TrialOut)
+def cancel_trial(request: SignedIn, pk: int) -> Trial:
+    trials.cancel(show_trial(request, pk))
+    return show_trial(request, pk)
+
+
+@router.get("sittings/{int:pk}", response=SittingOut)
+def show_sitting(request: SignedIn, pk: int) -> Sitting:
+    return Sitting.objects.find(request.auth, pk)
+
+
+@router.get("sittings/{int:pk}/answers", response=list[AnswerOut])
+def list_answers(request: SignedIn, pk: int) -> list[AnswerOut]:
+    return [
+        AnswerOut(
+            row=line.number,
+            prompt=line.prompt,
+            references=line.references,
+            answer=answer.text,
+            stopped=answer.stopped,
+            mark=mark,
+        )
+        for line in evidence.lines(show_sitting(request, pk))
+        for _, answer, mark in line.answers
+    ]

@@ -1,0 +1,175 @@
+"""Rounds, sittings, trials and projects as the API gives them. Unknown is null."""
+
+from datetime import datetime
+from typing import Any
+
+from ninja import Field, Schema
+
+from training import trials
+from training.exams import sittings
+from training.exams.figures import Figures
+from training.models import Entry, Project, Round, Sitting, Trial
+
+
+class ExamOut(Schema):
+    version: int
+    scorer: str
+    answer_limit: int = Field(description="In bytes.")
+    rows: int = Field(alias="row_count")
+    groups: int = Field(alias="group_count")
+    source: str
+    unit: str = Field(alias="scoring.unit", description="Empty where a score is a share, from 0 to 1.")
+
+
+class AttemptOut(Schema):
+    number: int
+    machine: str = Field(alias="machine.name")
+    devices: list[str]
+    state: str
+    outcome: str
+    cause: str
+    reason: str
+    first_step: int | None
+    last_step: int | None
+    started_at: datetime
+    ended_at: datetime | None
+
+
+class AdapterOut(Schema):
+    size: int
+    sha256: str
+
+
+class RoundOut(Schema):
+    id: int
+    project: str
+    url: str = Field(alias="get_absolute_url")
+    student: str
+    revision: str | None
+    state: str = Field(alias="status.state")
+    phase: str = Field(alias="status.phase")
+    reason: str | None = Field(description="Why it waits or how it ended, as a sentence.")
+    cause: str | None = Field(description="The same in a word, such as `deadline` or `no_machine`.")
+    done: int | None = Field(alias="status.done", description="Progress within the phase, of `total`.")
+    total: int | None = Field(alias="status.total")
+    unit: str = Field(alias="status.unit")
+    seconds_left: float | None = Field(alias="status.seconds_left")
+    step: int | None = Field(None, alias="job.latest.step.step")
+    steps: int | None = Field(None, alias="job.latest.step.steps")
+    loss: float | None = Field(None, alias="job.latest.step.loss")
+    lr: float | None = Field(None, alias="job.latest.step.lr")
+    grad_norm: float | None = Field(None, alias="job.latest.step.grad_norm")
+    tokens_per_second: float | None = Field(None, alias="job.latest.step.tokens_per_second")
+    peak_memory_mib: int | None = Field(None, alias="job.latest.step.peak_memory_mib")
+    validation_loss: float | None = Field(None, alias="job.latest.validation.loss")
+    checkpoint_step: int | None = Field(alias="job.checkpoint_step")
+    attempts: list[AttemptOut] = Field(alias="job.attempts")
+    options: dict[str, Any]
+    split: dict[str, Any] | None
+    parent: int | None = Field(alias="parent_id")
+    adapter: AdapterOut | None
+    adapter_step: int | None
+    partial: bool
+    exam: ExamOut | None
+    sitting: int | None = Field(alias="sitting_id")
+    baseline: int | None = Field(alias="baseline_id")
+    score: float | None = Field(None, alias="sitting.score")
+    baseline_score: float | None = Field(None, alias="baseline.score")
+    verdict: str | None
+    requested_at: datetime | None
+    created_at: datetime
+
+    @staticmethod
+    def resolve_project(round: Round) -> str:
+        return str(round.project)
+
+    @staticmethod
+    def resolve_revision(round: Round) -> str | None:
+        return round.revision or None
+
+    @staticmethod
+    def resolve_reason(round: Round) -> str | None:
+        return round.status.reason or None
+
+    @staticmethod
+    def resolve_cause(round: Round) -> str | None:
+        return round.status.cause or None
+
+    @staticmethod
+    def resolve_verdict(round: Round) -> str | None:
+        return round.verdict or None
+
+
+class SittingOut(Schema):
+    id: int
+    label: str
+    student: str
+    revision: str
+    exam: ExamOut
+    state: str = Field(alias="job.state")
+    reason: str = Field(alias="job.reason")
+    score: float | None
+    figures: Figures | None
+    rows_per_second: float | None = Field(None, alias="job.summary.rows_per_second")
+    peak_memory_mib: int | None = Field(None, alias="job.summary.peak_memory_mib")
+
+
+class EntryOut(Schema):
+    student: str
+    adapter_of: int | None = Field(alias="adapter_of_id")
+    present: bool
+    state: str
+    reason: str
+    parameters: int | None = Field(alias="size")
+    score: float | None = Field(None, alias="sitting.score")
+    trained_score: float | None = Field(None, alias="round.sitting.score")
+    round: int | None = Field(alias="round_id")
+    sitting: SittingOut | None
+
+
+class TrialOut(Schema):
+    id: int
+    project: str
+    url: str = Field(alias="get_absolute_url")
+    state: str
+    reason: str
+    exam: ExamOut | None
+    train_steps: int | None
+    entries: list[EntryOut] = Field(description="The leaderboard, best first.")
+
+    @staticmethod
+    def resolve_project(trial: Trial) -> str:
+        return str(trial.project)
+
+    @staticmethod
+    def resolve_entries(trial: Trial) -> list[Entry]:
+        return trials.leaderboard(trial)
+
+
+class PromotionOut(Schema):
+    id: int
+    round: int | None = Field(alias="round_id", description="What is live after it.")
+    rollback: bool
+    by: str = Field(alias="by.username")
+    at: datetime
+    reason: str
+    overridden: bool
+    evidence: dict[str, Any] | None
+
+
+class ProjectOut(Schema):
+    id: int
+    name: str
+    owner: str = Field(alias="owner.username")
+    student: str
+    system: str
+    exam: ExamOut | None
+    waiting_groups: int
+    live: int | None = Field(None, alias="live.round_id", description="The round whose adapter is live.")
+    score: float | None = Field(description="Of the live adapter, on the present exam.")
+    promotions: list[PromotionOut]
+
+    @staticmethod
+    def resolve_score(project: Project) -> float | None:
+        sitting: Sitting | None = sittings.of_live(project)
+        return sitting.score if sitting else None

@@ -1,0 +1,97 @@
+import uuid
+from typing import Any, Self, TypeVar
+
+from django.conf import settings
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import AbstractUser
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.http import Http404
+
+from nodeagent.protocol.errors import Refusal
+from webapp.accounts import secrets
+
+M = TypeVar("M", bound=models.Model)
+
+
+class User(AbstractUser):
+    """Staff may do all that the admin offers; the hub has no finer permissions."""
+
+    @classmethod
+    def ensure(cls, name: str, staff: bool = False) -> "User":
+        """A user who is made this way has no password until `changepassword` gives them one."""
+        try:
+            cls(username=name).clean_fields(exclude=["password"])
+        except ValidationError as error:
+            raise Refusal(error.messages[0]) from error
+        user = cls.objects.get_or_create(username=name, defaults={"password": make_password(None)})[0]
+        if staff and not user.is_staff:
+            user.is_staff = True
+            user.save(update_fields=["is_staff"])
+        return user
+
+    def has_perm(self, perm: str, obj: Any = None) -> bool:
+        return self.is_active and self.is_staff
+
+    def has_module_perms(self, app_label: str) -> bool:
+        return self.has_perm(app_label)
+
+
+class OwnedQuerySet(models.QuerySet[M]):
+    """Who may see a row is decided here, for pages, the API and sockets alike."""
+
+    owner_field = "owner"
+
+    def visible_to(self, user: User) -> Self:
+        return self.all() if user.is_staff else self.owned_by(user)
+
+    def owned_by(self, user: User) -> Self:
+        return self.filter(**{self.owner_field: user})
+
+    def find(self, user: User, pk: int) -> M:
+        """Another owner's row is as absent as one that never was."""
+        if row := self.visible_to(user).filter(pk=pk).first():
+            return row
+        raise Http404(f"There is no {self.model._meta.verbose_name} {pk}.")
+
+
+class ApiToken(models.Model):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=100)
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    objects = OwnedQuerySet["ApiToken"].as_manager()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def mint(cls, owner: User, name: str) -> str:
+        token = secrets.make("rht")
+        cls.objects.create(owner=owner, name=name, digest=secrets.digest(token))
+        return token
+
+
+class Hub(models.Model):
+    """The one row of settings that change while the hub runs."""
+
+    uid = models.UUIDField(default=uuid.uuid4)  # machines know a hub by this, so its address may change
+    public_url = models.CharField(max_length=300, blank=True)
+    tunnel_url = models.CharField(max_length=300, blank=True)
+    swept_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.address or str(self.uid)
+
+    @classmethod
+    def get(cls) -> "Hub":
+        return cls.objects.get_or_create(pk=1)[0]
+
+    @classmethod
+    def set(cls, **fields: Any) -> None:
+        cls.objects.filter(pk=cls.get().pk).update(**fields)
+
+    @property
+    def address(self) -> str:
+        return self.tunnel_url or self.public_url or settings.PUBLIC_URL

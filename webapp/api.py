@@ -1,0 +1,40 @@
+"""The API under /api/v1/, put together from the apps' routers."""
+
+from django.http import Http404, HttpRequest, HttpResponse
+from ninja import NinjaAPI
+from ninja.errors import AuthenticationError, ValidationError
+
+from machines.web import machines_api, node_api, uploads_api
+from nodeagent.protocol.errors import Refusal
+from training.web import datasets_api, projects_api, rounds_api
+from webapp.accounts import api as accounts_api
+from webapp.accounts.auth import OWNER
+
+api = NinjaAPI(title="Roundhouse", version="1", auth=OWNER, urls_namespace="api")
+for module in (accounts_api, machines_api, uploads_api, node_api, datasets_api, projects_api, rounds_api):
+    api.add_router("", module.router)
+
+
+def sentence(request: HttpRequest, text: str, status: int) -> HttpResponse:
+    return api.create_response(request, {"detail": text}, status=status)
+
+
+@api.exception_handler(Refusal)
+def refused(request: HttpRequest, error: Refusal) -> HttpResponse:
+    return sentence(request, str(error), error.status)
+
+
+@api.exception_handler(Http404)
+def not_found(request: HttpRequest, error: Http404) -> HttpResponse:
+    return sentence(request, str(error) or "There is nothing here.", 404)
+
+
+@api.exception_handler(AuthenticationError)
+def unknown(request: HttpRequest, _error: AuthenticationError) -> HttpResponse:
+    return sentence(request, "The hub does not know this token. It may have been revoked.", 401)
+
+
+@api.exception_handler(ValidationError)
+def invalid(request: HttpRequest, error: ValidationError) -> HttpResponse:
+    problems = [f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors]
+    return sentence(request, " ".join(problems), 422)

@@ -1,0 +1,122 @@
+"""Watches a round or a trial to its end, and describes one."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from nodeagent.protocol import units
+from webapp.cli.output import AfterOutput, note, progress_bar, show, table
+
+if TYPE_CHECKING:
+    from nodeagent.client import Client
+
+Document = dict[str, Any]
+UNFINISHED = ("queued", "running")
+POLL_SECONDS = 0.5
+
+
+def follow_round(client: "Client", round: Document, cursor: str = "") -> Document:
+    path, waiting = f"rounds/{round['id']}", None
+    with progress_bar() as update:
+        while True:
+            round = client.call("GET", path)  # before the log, so that the last lines are not missed
+            more = True
+            while more:
+                page = client.call("GET", f"{path}/log", params={"after": cursor})
+                cursor, more = page["cursor"], page["more"]
+                for line in page["lines"]:
+                    note(line["text"])
+            if round["state"] not in UNFINISHED:
+                return round
+            if round["cause"] == "no_machine" and round["reason"] != waiting:
+                waiting = round["reason"]
+                note(f"{waiting} `roundhouse machines join` prints the line that adds one.")
+            left = f", {units.duration(round['seconds_left'])} left" if round["seconds_left"] else ""
+            detail = f"loss {units.number(round['loss'], '.4f')}{left}" if round["unit"] == "steps" else ""
+            update(round["phase"], round["done"], round["total"], detail)
+            time.sleep(POLL_SECONDS)
+
+
+def describe_round(round: Document, url: str) -> str:
+    unit = round["exam"]["unit"] if round["exam"] else ""
+    rows = [
+        ["Round", f"{round['id']} of {round['project']}  {url}{round['url']}"],
+        ["Student", f"{round['student']} {(round['revision'] or '')[:12]}"],
+        [
+            "State",
+            round["state"]
+            if round["phase"].lower() == round["state"]
+            else f"{round['state']}: {round['phase']}",
+        ],
+        ["Reason", round["reason"]],
+        ["Step", round["step"] and f"{round['step']:,} of {round['steps']:,}"],
+        ["Loss", round["loss"] is not None and f"{round['loss']:.4f}"],
+        ["Checkpoint", round["checkpoint_step"] and f"step {round['checkpoint_step']:,}"],
+        ["Peak memory", round["peak_memory_mib"] and units.mib(round["peak_memory_mib"])],
+        ["Machines", ", ".join(attempt["machine"] for attempt in round["attempts"])],
+        [
+            "Adapter",
+            round["adapter"] and f"from step {round['adapter_step']:,}{', partial' * round['partial']}",
+        ],
+        ["Score before", round["baseline"] and units.score(round["baseline_score"], unit)],
+        ["Score after", round["sitting"] and units.score(round["score"], unit)],
+        ["Verdict", round["verdict"]],
+    ]
+    return table([], [row for row in rows if row[1]])
+
+
+def conclude_round(client: "Client", round: Document, follow: bool, as_json: bool) -> None:
+    round = follow_round(client, round) if follow else round
+    show(round, as_json, describe_round(round, client.url))
+    if follow and round["state"] != "done":
+        raise AfterOutput(f"Round {round['id']} did not end done: it is {round['state']}.")
+
+
+def follow_trial(client: "Client", trial: Document) -> Document:
+    with progress_bar() as update:
+        while trial["state"] in UNFINISHED:
+            entries = trial["entries"]
+            ended = sum(entry["state"] not in UNFINISHED for entry in entries)
+            busy = any(entry["state"] == "running" for entry in entries)
+            waiting = next(
+                (entry["reason"] for entry in entries if entry["state"] == "queued" and not busy), ""
+            )
+            update(waiting or f"{ended} of {len(entries)} students have finished", ended, len(entries))
+            time.sleep(POLL_SECONDS)
+            trial = client.call("GET", f"trials/{trial['id']}")
+    return trial
+
+
+def describe_trial(trial: Document, url: str) -> str:
+    unit, rows, problems = trial["exam"]["unit"] if trial["exam"] else "", [], [trial["reason"]]
+    for entry in trial["entries"]:
+        sitting = entry["sitting"] or {}
+        figures = sitting.get("figures") or {}
+        name = entry["student"] + (f" + round {entry['adapter_of']}" if entry["adapter_of"] else "")
+        rows.append(
+            [
+                name + " (present)" * entry["present"],
+                entry["state"],
+                units.score(entry["score"], unit),
+                (figures and f"{units.score(figures['low'], unit)} to {units.score(figures['high'], unit)}")
+                or None,
+                units.score(entry["trained_score"], unit),
+                units.number(figures.get("bits_per_byte"), ".3f"),
+                units.count(entry["parameters"]),
+                units.number(sitting.get("rows_per_second"), ".1f"),
+                units.mib(sitting.get("peak_memory_mib")),
+            ]
+        )
+        problems.append(f"{name}: {entry['reason']}" if entry["state"] == "failed" else "")
+    headings = [
+        "STUDENT",
+        "STATE",
+        "SCORE",
+        "95% INTERVAL",
+        "TRAINED",
+        "BITS/BYTE",
+        "SIZE",
+        "ROWS/S",
+        "PEAK MEMORY",
+    ]
+    title = f"Trial {trial['id']} of {trial['project']} is {trial['state']}  {url}{trial['url']}"
+    return "\n".join(filter(None, [title, table(headings, rows), *problems]))

@@ -1,0 +1,88 @@
+"""`roundhouse machines`."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from nodeagent.protocol import units
+from nodeagent.protocol.errors import Refusal
+from webapp.cli.output import AsJson, note, show, table
+from webapp.cli.session import hub
+
+app = typer.Typer(help="Join, list, pause and revoke machines.", no_args_is_help=True)
+
+
+class Kind(StrEnum):
+    shell = "shell"
+    colab = "colab"
+
+
+def find(name: str) -> str:
+    me = hub().call("GET", "me")["username"]
+    for machine in hub().call("GET", "machines"):
+        if f"{machine['owner']}/{machine['name']}" in (name, f"{me}/{name}"):
+            return f"machines/{machine['id']}"
+    raise Refusal(f"No machine is named {name}. `roundhouse machines list` shows them.")
+
+
+@app.command()
+def join(
+    name: Annotated[str, typer.Option(help="The machine's name.")] = "",
+    kind: Kind = Kind.shell,
+    hours: Annotated[float | None, typer.Option(help="How long the code is good for.")] = None,
+    reusable: Annotated[bool | None, typer.Option("--reusable/--once")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Mint a join code, and print the line to paste on the machine."""
+    code = hub().call(
+        "POST", "join-codes", json={"name": name, "kind": kind, "hours": hours, "reusable": reusable}
+    )
+    if code["loopback"]:
+        note("This line works only on the hub's own computer. The Machines page says how to mend that.")
+    show(code, as_json, code["line"])
+
+
+def describe_devices(machine: dict[str, Any]) -> str:
+    offered = [device for device in machine["devices"] if device["offered"]]
+    return ", ".join(f"{device['name']} ({units.mib(device['free_mib'])} free)" for device in offered)
+
+
+@app.command("list")
+def list_machines(as_json: AsJson = False) -> None:
+    """List machines, with their devices and jobs."""
+    machines = hub().call("GET", "machines")
+    rows = [
+        [
+            m["name"],
+            m["owner"],
+            m["state"],
+            describe_devices(m),
+            ", ".join(d["job"] for d in m["devices"] if d["job"]),
+        ]
+        for m in machines
+    ]
+    empty = "No machines yet. `roundhouse machines join` prints the line that adds one."
+    show(machines, as_json, table(["NAME", "OWNER", "STATE", "DEVICES", "JOBS"], rows, empty))
+
+
+@app.command()
+def revoke(name: str, as_json: AsJson = False) -> None:
+    """End a machine's token. Its agent exits, and its jobs go back to the queue."""
+    show(hub().call("POST", f"{find(name)}/revoke"), as_json, f"Revoked {name}.")
+
+
+@app.command()
+def pause(name: str, as_json: AsJson = False) -> None:
+    """Have a machine snapshot its jobs and take no more."""
+    show(hub().call("POST", f"{find(name)}/pause"), as_json, f"Paused {name}.")
+
+
+@app.command()
+def unpause(name: str, as_json: AsJson = False) -> None:
+    """Let a paused machine take jobs again."""
+    show(
+        hub().call("POST", f"{find(name)}/pause", params={"paused": False}),
+        as_json,
+        f"{name} takes jobs again.",
+    )

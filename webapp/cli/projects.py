@@ -1,0 +1,128 @@
+"""`roundhouse projects`, `promote` and `rollback`."""
+
+import time
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from nodeagent.protocol import units
+from webapp.cli import output
+from webapp.cli.following import POLL_SECONDS
+from webapp.cli.output import AsJson, Follow, progress_bar, table
+from webapp.cli.rounds import Id
+from webapp.cli.session import everything, hub
+
+app = typer.Typer(help="List projects, and change their exams.", no_args_is_help=True)
+Reason = Annotated[str, typer.Option(help="Why, for the record.")]
+
+
+def path(project: str) -> str:
+    owner, _, name = project.rpartition("/")
+    return f"projects/{quote(owner or hub().call('GET', 'me')['username'], safe='')}/{quote(name)}"
+
+
+def describe_exam(exam: dict[str, Any] | None) -> str:
+    return f"version {exam['version']}, {exam['rows']:,} rows, scored by {exam['scorer']}" if exam else ""
+
+
+def describe_live(project: dict[str, Any]) -> str:
+    unit = project["exam"]["unit"] if project["exam"] else ""
+    return f"round {project['live']}, {units.score(project['score'], unit)}" if project["live"] else ""
+
+
+def describe_verdict(verdict: dict[str, Any]) -> str:
+    checks = [[("pass" if c["passed"] else "FAIL"), c["name"], c["sentence"]] for c in verdict["checks"]]
+    lines = [f"Against {verdict['rival']}: {verdict['verdict']}", table([], checks)]
+    if verdict["smallest_gain_text"]:
+        lines.append(
+            f"This exam can detect a gain of about {verdict['smallest_gain_text']}. "
+            f"Rounds that have sat it: {verdict['rounds_sat']}."
+        )
+    return "\n".join(lines)
+
+
+@app.command("list")
+def list_projects(as_json: AsJson = False) -> None:
+    """List projects, with what is live."""
+    projects = everything("projects")
+    rows = [
+        [f"{p['owner']}/{p['name']}", p["student"], describe_live(p), describe_exam(p["exam"])]
+        for p in projects
+    ]
+    output.show(projects, as_json, table(["PROJECT", "STUDENT", "LIVE", "EXAM"], rows, "No projects yet."))
+
+
+@app.command()
+def show(project: str, as_json: AsJson = False) -> None:
+    """Show a project, with its promotions."""
+    found = hub().call("GET", path(project))
+    facts = [
+        ["Project", f"{found['owner']}/{found['name']}"],
+        ["Student", found["student"]],
+        ["Exam", describe_exam(found["exam"])],
+        ["Live", describe_live(found)],
+    ]
+    history = [
+        [
+            p["at"][:16],
+            p["by"],
+            "rollback" if p["rollback"] else "override" if p["overridden"] else "promotion",
+            p["round"],
+            p["reason"],
+        ]
+        for p in found["promotions"]
+    ]
+    text = "\n\n".join(
+        filter(None, [table([], facts), table(["WHEN", "WHO", "WHAT", "LIVE", "WHY"], history)])
+    )
+    output.show(found, as_json, text)
+
+
+@app.command("refresh-exam")
+def refresh_exam(project: str, as_json: AsJson = False) -> None:
+    """Draw the exam again, with the rows that have been held out since."""
+    exam = hub().call("POST", f"{path(project)}/refresh-exam")
+    output.show(exam, as_json, f"The exam is now {describe_exam(exam)}.")
+
+
+@app.command()
+def scorer(project: str, name: str, as_json: AsJson = False) -> None:
+    """Score the exam by exact, json, tool_call, chrf or bits. That makes it a new version."""
+    exam = hub().call("POST", f"{path(project)}/scorer", params={"scorer": name})
+    output.show(exam, as_json, f"The exam is now {describe_exam(exam)}.")
+
+
+def promote(
+    id: Id,
+    request: Annotated[bool, typer.Option("--request", help="Ask staff to promote it.")] = False,
+    override: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Promote though the gate refuses.")
+    ] = None,
+    reason: Reason = "",
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a round's adapter live, if the gate passes it. For staff; an owner adds --request."""
+    if request and override is not None:
+        raise typer.BadParameter("--request and --override do not go together.")
+    if request:
+        verdict = hub().call("POST", f"rounds/{id}/request", json={"reason": reason})
+        output.show(verdict, as_json, f"Round {id} is in the staff's queue.\n{describe_verdict(verdict)}")
+        return
+    if follow and hub().call("POST", f"rounds/{id}/gate")["pending"]:
+        with progress_bar() as update:
+            while hub().call("GET", f"rounds/{id}/gate")["pending"]:
+                update("Waiting for a sitting that the gate needs")
+                time.sleep(POLL_SECONDS)
+    decision = {"reason": reason if override is None else override, "override": override is not None}
+    promotion = hub().call("POST", f"rounds/{id}/promote", json=decision)
+    output.show(promotion, as_json, f"{describe_verdict(promotion['evidence'])}\nRound {id} is live.")
+
+
+def rollback(project: str, reason: Reason = "", as_json: AsJson = False) -> None:
+    """Undo a project's newest promotion. For staff."""
+    record = hub().call("POST", f"{path(project)}/rollback", json={"reason": reason})
+    output.show(
+        record, as_json, f"Round {record['round']} is live." if record["round"] else "No adapter is live."
+    )

@@ -1,0 +1,140 @@
+"""`roundhouse rounds`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nodeagent.protocol import units
+from nodeagent.protocol.errors import Refusal
+from webapp.cli import output
+from webapp.cli.following import POLL_SECONDS, UNFINISHED, conclude_round
+from webapp.cli.output import AsJson, Follow, progress_bar, safe, table
+from webapp.cli.session import everything, hub, patient
+
+app = typer.Typer(help="Watch, stop, resume and download rounds.", no_args_is_help=True)
+Id = Annotated[int, typer.Argument(min=1, metavar="ID")]
+
+
+@app.command("list")
+def list_rounds(project: Annotated[str, typer.Argument()] = "", as_json: AsJson = False) -> None:
+    """List rounds, newest first."""
+    rounds = everything("rounds", project=project)
+    rows = [
+        [
+            r["id"],
+            r["project"],
+            r["student"],
+            r["state"],
+            r["step"] and f"{r['step']}/{r['steps']}",
+            units.number(r["loss"], ".4f"),
+            units.score(r["score"], r["exam"]["unit"] if r["exam"] else ""),
+            r["verdict"],
+        ]
+        for r in rounds
+    ]
+    headings = ["ID", "PROJECT", "STUDENT", "STATE", "STEP", "LOSS", "SCORE", "VERDICT"]
+    output.show(rounds, as_json, table(headings, rows, "No rounds yet. `roundhouse train` starts one."))
+
+
+@app.command()
+def show(id: Id, follow: Follow = False, as_json: AsJson = False) -> None:
+    """Show a round."""
+    round = hub().call("GET", f"rounds/{id}")
+    conclude_round(patient(hub()), round, follow, as_json)
+
+
+@app.command()
+def logs(id: Id, follow: Follow = False, as_json: AsJson = False) -> None:
+    """Print a round's log."""
+    lines, cursor = [], ""
+    while True:
+        going_on = follow and hub().call("GET", f"rounds/{id}")["state"] in UNFINISHED
+        page = hub().call("GET", f"rounds/{id}/log", params={"after": cursor})
+        patient(hub())
+        cursor = page["cursor"]
+        if as_json:
+            lines += page["lines"]
+        elif page["lines"]:
+            print(safe("\n".join(line["text"] for line in page["lines"])), flush=True)
+        if not page["more"]:
+            if not going_on:
+                break
+            time.sleep(POLL_SECONDS)
+    if as_json:
+        output.show(lines, True, "")
+
+
+@app.command()
+def stop(id: Id, as_json: AsJson = False) -> None:
+    """Finish the step, store a checkpoint and stop. The command returns when that has happened."""
+    round = hub().call("POST", f"rounds/{id}/stop")
+    trained = round["adapter"] and not round["partial"]
+    with progress_bar() as update:
+        while round["state"] in UNFINISHED and (trained or not round["adapter"] or round["partial"]):
+            update(round["phase"], round["done"], round["total"])
+            time.sleep(POLL_SECONDS)
+            round = patient(hub()).call("GET", f"rounds/{id}")
+    conclude_round(hub(), round, False, as_json)
+
+
+@app.command()
+def resume(
+    id: Id,
+    hours: Annotated[float | None, typer.Option(help="A new deadline, counted from now on.")] = None,
+    allow_cpu: Annotated[bool, typer.Option("--allow-cpu", help="It need not wait for a GPU.")] = False,
+    anywhere: Annotated[bool, typer.Option("--anywhere", help="It need not wait for its --machine.")] = False,
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a stopped or failed round, or let one that waits go elsewhere."""
+    widening = {"allow_cpu": allow_cpu, "anywhere": anywhere}
+    if any(widening.values()) and not hours and hub().call("GET", f"rounds/{id}")["state"] in UNFINISHED:
+        round = hub().call("POST", f"rounds/{id}/widen", json=widening)
+    else:
+        round = hub().call("POST", f"rounds/{id}/resume", json=widening | {"hours": hours})
+    conclude_round(patient(hub()), round, follow, as_json)
+
+
+@app.command()
+def cancel(id: Id, as_json: AsJson = False) -> None:
+    """End a round at once, for good."""
+    conclude_round(hub(), hub().call("POST", f"rounds/{id}/cancel"), False, as_json)
+
+
+@app.command()
+def examine(id: Id, as_json: AsJson = False) -> None:
+    """Have the partial adapter of a stopped round sit the exam. `show` then gives its score."""
+    conclude_round(hub(), hub().call("POST", f"rounds/{id}/examine"), False, as_json)
+
+
+@app.command()
+def rm(id: Id, as_json: AsJson = False) -> None:
+    """Remove a round that has ended, with its files."""
+    hub().call("DELETE", f"rounds/{id}")
+    output.show({"id": id, "removed": True}, as_json, f"Removed round {id}.")
+
+
+@app.command()
+def download(
+    id: Id,
+    kind: Annotated[str, typer.Option(help="peft: a .tar.gz of a PEFT folder.")] = "peft",
+    target: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or a folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download a round's adapter. A download that was cut goes on where it stopped."""
+    from nodeagent import transfers
+    from nodeagent.protocol.messages import FileRef
+
+    wanted = FileRef(**hub().call("GET", f"rounds/{id}/files/{kind}"))
+    target = (target or Path()) / wanted.name if not target or target.is_dir() else target
+    path = f"rounds/{id}/download?kind={kind}"
+    try:
+        with progress_bar() as update:
+            transfers.download(patient(hub()), path, wanted, target, lambda *n: update("Downloading", *n))
+    except OSError as error:
+        raise Refusal(f"Cannot write {target}: {error.strerror}.") from error
+    partial = " The adapter is partial: its round has not finished." if "-partial" in wanted.name else ""
+    document = {"path": str(target), "size": wanted.size, "sha256": wanted.sha256, "partial": bool(partial)}
+    output.show(document, as_json, f"Saved {target} ({units.size(wanted.size)}).{partial}")

@@ -1,0 +1,149 @@
+"""`roundhouse train` and `roundhouse trial`."""
+
+import uuid
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nodeagent.protocol.errors import Refusal
+from webapp.cli import datasets
+from webapp.cli.data import (
+    AcceptSkipped,
+    AnswerColumn,
+    GroupColumn,
+    InputColumn,
+    PromptColumn,
+    Sheet,
+    SystemFile,
+    read_system,
+)
+from webapp.cli.following import conclude_round, describe_trial, follow_trial
+from webapp.cli.output import AfterOutput, AsJson, Follow, show
+from webapp.cli.session import hub, patient
+
+Data = Annotated[
+    list[str] | None, typer.Option(metavar="FILE...", help="Files, hf:OWNER/NAME[:SPLIT], or dataset:ID.")
+]
+MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # the files after the first
+ExamFile = Annotated[str, typer.Option("--exam", metavar="FILE", help="Rows that become the project's exam.")]
+ExamRows = Annotated[int | None, typer.Option(help="The exam's size; a conversation counts as one.")]
+Scorer = Annotated[str, typer.Option(help="exact, json, tool_call, chrf or bits. Picked from the data.")]
+MAPPING = ("prompt_column", "answer_column", "group_column", "input_column", "sheet")
+
+
+def option(text: str) -> Any:
+    return typer.Option(help=text, show_default=False)
+
+
+def material(given: dict[str, Any]) -> dict[str, Any]:
+    """Uploads the data and the exam, and returns what a round and a trial have in common."""
+    sources, exam = [*(given["data"] or []), *(given["more_data"] or [])], given["exam"]
+    if given["more_data"] and not given["data"]:
+        raise Refusal("Files to train on come after --data.")
+    datasets.require_readable([*sources, *filter(None, [exam])])
+    system = read_system(given["system_file"]) if given["system_file"] else "" if given["no_system"] else None
+    hub().call("GET", "me")  # a wrong address is refused at once; only then is the hub waited for
+    how = {"mapping": {name: given[name] for name in MAPPING}, "accept_skipped": given["accept_skipped"]}
+    how["project"] = given["project"]
+    return {
+        "project": given["project"],
+        "datasets": [datasets.bring(patient(hub()), source, **how) for source in sources],
+        "exam": datasets.bring(patient(hub()), exam, **how) if exam else None,
+        "exam_rows": given["exam_rows"],
+        "scorer": given["scorer"],
+        "system": system,
+    }
+
+
+def student_name(name: str) -> str:
+    """A relative folder is taken to be on a machine that shares this computer's disk."""
+    is_folder = name.startswith(".") or (Path(name) / "config.json").is_file()
+    return str(Path(name).resolve()) if name and is_folder else name
+
+
+def train(
+    project: str,
+    more_data: MoreData = None,
+    data: Data = None,
+    prompt_column: PromptColumn = "",
+    answer_column: AnswerColumn = "",
+    group_column: GroupColumn = "",
+    input_column: InputColumn = "",
+    sheet: Sheet = "",
+    accept_skipped: AcceptSkipped = False,
+    system_file: SystemFile = None,
+    no_system: Annotated[bool, typer.Option("--no-system", help="Drop the project's system prompt.")] = False,
+    exam: ExamFile = "",
+    no_exam: Annotated[bool, typer.Option("--no-exam", help="Hold nothing out, and sit no exam.")] = False,
+    exam_rows: ExamRows = None,
+    scorer: Scorer = "",
+    student: Annotated[str, option("A Hugging Face model, or a folder on the machine.")] = "",
+    revision: Annotated[str, option("The student's branch, tag or commit.")] = "",
+    parent: Annotated[str, typer.Option("--from", metavar="ROUND|live", help="Continue that adapter.")] = "",
+    machine: Annotated[str, option("Run only on this machine.")] = "",
+    gpu_memory: Annotated[int | None, option("Wait for a GPU with so many MiB free.")] = None,
+    allow_cpu: Annotated[
+        bool, typer.Option("--allow-cpu", help="Go on on a CPU after a GPU is lost.")
+    ] = False,
+    epochs: Annotated[float | None, option("3, unless --max-steps is given.")] = None,
+    max_steps: Annotated[int | None, option("Optimiser steps.")] = None,
+    batch_size: Annotated[int | None, option("Examples for each step; 16.")] = None,
+    lr: Annotated[
+        float | None, option("The peak learning rate; 2e-4, or a fifth of that with --from.")
+    ] = None,
+    rank: Annotated[int | None, option("The LoRA rank; 16.")] = None,
+    max_length: Annotated[int | None, option("Tokens in a row; 2048.")] = None,
+    seed: Annotated[int | None, option("Decides the order of the rows, and the first weights; 0.")] = None,
+    validation_rows: Annotated[int | None, option("Rows that choose the best adapter; a twentieth.")] = None,
+    checkpoint_every: Annotated[float | None, option("Seconds between checkpoints; 300.")] = None,
+    hours: Annotated[float | None, option("Stop after so much time on machines.")] = None,
+    fit: Annotated[bool, typer.Option("--fit", help="Shorten the schedule to end within --hours.")] = False,
+    key: Annotated[str, option("A retry with the same key returns the same round.")] = "",
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload data and start a round. The project is created if it is new."""
+    given = locals()
+    from training.rounds.options import Options
+
+    if not data:
+        raise Refusal("A round needs data: add --data FILE.")
+    if parent not in ("", "live") and not parent.isdecimal():
+        raise Refusal("--from takes a round's id, or live.")
+    new = {name: given[name] for name in Options.model_fields if given[name] is not None}
+    new |= {"student": student_name(student), "revision": revision, "parent": parent or None}
+    new |= material(given) | {"key": key or uuid.uuid4().hex}  # with a key, the request is safe to repeat
+    conclude_round(hub(), hub().call("POST", "rounds", json=new), follow, as_json)
+
+
+def trial(
+    project: str,
+    student: Annotated[list[str], option("A student, round:ID or live. Give it once for each.")],
+    more_data: MoreData = None,
+    data: Data = None,
+    prompt_column: PromptColumn = "",
+    answer_column: AnswerColumn = "",
+    group_column: GroupColumn = "",
+    input_column: InputColumn = "",
+    sheet: Sheet = "",
+    accept_skipped: AcceptSkipped = False,
+    system_file: SystemFile = None,
+    no_system: Annotated[bool, typer.Option("--no-system", help="Drop the project's system prompt.")] = False,
+    exam: ExamFile = "",
+    exam_rows: ExamRows = None,
+    scorer: Scorer = "",
+    train_steps: Annotated[int | None, option("Also give each student a round of so many steps.")] = None,
+    follow: Follow = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have several students sit the project's exam, and rank them."""
+    new = material(locals()) | {
+        "students": [student_name(name) for name in student],
+        "train_steps": train_steps,
+    }
+    document = hub().call("POST", "trials", json=new)
+    document = follow_trial(patient(hub()), document) if follow else document
+    show(document, as_json, describe_trial(document, hub().url))
+    if follow and document["state"] != "done":
+        raise AfterOutput(f"Trial {document['id']} did not end done: it is {document['state']}.")

@@ -1,0 +1,37 @@
+"""Template filters for numbers and turns. Each number has its unit, and what is unknown is a dash."""
+
+from django import template
+from django.forms import BoundField
+
+from nodeagent.protocol import units
+from nodeagent.protocol.rows import answer_text
+from training.models import Exam
+from training.readers import Bar
+
+register = template.Library()
+for function in (
+    units.mib,
+    units.size,
+    units.duration,
+    units.percent,
+    units.number,
+    units.count,
+    answer_text,
+):
+    register.filter(function.__name__, function)
+
+
+@register.filter
+def score(value: units.Amount, exam: Exam | None) -> str:
+    return units.score(value, exam.scoring.unit if exam else "")
+
+
+@register.filter
+def any_filled(fields: list[BoundField]) -> bool:
+    """Whether a folded part of a form has something that its reader should see."""
+    return any(field.value() or field.errors for field in fields)
+
+
+@register.filter
+def tallest(bars: list[Bar]) -> int:
+    return max(bar.count for bar in bars)

@@ -1,0 +1,1 @@
+"""The embedded hub: Daphne, the channel layer and Celery in one process."""
