@@ -4,6 +4,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from machines import wake
+from machines.files import store
 from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training.exams import evidence, sittings
@@ -34,6 +35,8 @@ def promote(
     require_unchanged(round.project, seen)
     if override and not reason.strip():
         raise Refusal("Overriding the gate needs a written reason.")
+    if not (round.adapter and store.is_whole(round.adapter)):
+        raise Refusal(f"The hub's copy of the adapter of {round} is damaged.", 409)
     verdict = evidence.verdict_now(round, queue=True)
     if not verdict.passed and not override:
         later = " Try again when that has ended." if verdict.pending else ""

@@ -8,6 +8,7 @@ from django.utils import timezone
 from machines import wake
 from machines.chores import chore
 from machines.jobs import moves
+from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training import projects, students
 from training.exams import sides, sittings
@@ -86,7 +87,7 @@ def prepare(trial: Trial) -> None:
             for entry in trial.entries.all():
                 entry.sitting = sittings.ensure(trial.exam, model_of(entry))
                 entry.save()
-            if trial.train_steps:
+            if trial.train_steps and trial.entries.filter(adapter_of=None).exists():
                 train(trial, trial.train_steps)
         wake.owner(trial.project.owner_id)
 
@@ -100,7 +101,8 @@ def model_of(entry: Entry) -> sittings.Model:
 @transaction.atomic
 def train(trial: Trial, steps: int) -> None:
     """Gives each bare student the same short round: the same rows in the same order."""
-    entries = list(trial.entries.filter(adapter_of=None, round=None))
+    bare = trial.entries.filter(adapter_of=None, round=None, sitting__isnull=False)
+    entries = list(bare.exclude(sitting__job__state__in=[Job.State.FAILED, Job.State.CANCELLED]))
     if not trial.exam or not entries:
         raise Refusal("No student in this trial is waiting for a short round.", 409)
     if trial.exam != Project.objects.get(pk=trial.project_id).exam:
@@ -115,6 +117,7 @@ def train(trial: Trial, steps: int) -> None:
     Trial.objects.filter(pk=trial.pk).update(train_steps=steps)
 
 
+@transaction.atomic
 def cancel(trial: Trial) -> None:
     if trial.state not in ("queued", "running") or not trial.prepared:
         raise Refusal(f"Trial {trial.pk} has no job to cancel just now.", 409)
@@ -122,8 +125,11 @@ def cancel(trial: Trial) -> None:
         jobs = control.own_jobs(entry.round) if entry.round else []
         if entry.sitting and not sittings.is_awaited(entry.sitting, entry.round, entry):
             jobs.append(entry.sitting.job)
+        elif entry.sitting and entry.sitting.job.state in Job.UNFINISHED:
+            Entry.objects.filter(pk=entry.pk).update(sitting=None)  # it goes on, for what else awaits it
         for job in jobs:
             moves.cancel(job.pk, timezone.now())
+    wake.owner(trial.project.owner_id)
 
 
 def leaderboard(trial: Trial) -> list[Entry]:

@@ -19,10 +19,11 @@ from nodeagent.protocol.rows import Example, dump_line
 from training import readers
 from training.models import Dataset
 from training.readers import Limits, Mapping, Reading, UnclearShape
+from training.readers.names import listed, plain
 
 logger = logging.getLogger(__name__)
 State = Dataset.State
-PREVIEW_ROWS = 5
+PREVIEW_ROWS, PREVIEW_RECORDS = 5, 1000
 
 
 def limits() -> Limits:
@@ -68,16 +69,24 @@ def read(dataset: Dataset, source: StoredFile) -> dict[str, Any]:
     with store.on_disk(source) as path:
         mapping = Mapping(**dataset.mapping)
         dataset.columns = readers.columns(path, source.name, limits(), mapping)
-        if mapping == Mapping() and set(filter(None, dataset.usual_mapping.values())) <= set(dataset.columns):
+        if remembered := mapping == Mapping() and usual_mapping_fits(dataset):
             mapping = Mapping(**dataset.usual_mapping)
         reading = Reading(path, source.name, mapping, limits())
         file = store.save(dataset.owner_id, "dataset.jsonl", lines(dataset, reading))
     report = reading.report
+    if remembered:
+        columns = listed(filter(None, dataset.usual_mapping.values()))
+        report.notes.append(f"The columns that the project remembers were used: {columns}.")
     ending = {"state": State.READY, "file": file, "report": report.model_dump(), "reason": ""}
     if report.needs_confirmation and not dataset.accept_skipped:
         reason = f"{report.read - report.kept:,} of {report.read:,} rows would be left out."
         ending |= {"state": State.UNCONFIRMED, "reason": reason}
     return ending
+
+
+def usual_mapping_fits(dataset: Dataset) -> bool:
+    usual = {plain(column) for column in dataset.usual_mapping.values() if column}
+    return bool(usual) and usual <= set(map(plain, dataset.columns))
 
 
 def lines(dataset: Dataset, reading: Reading) -> Iterator[bytes]:
@@ -98,4 +107,6 @@ def preview(dataset: Dataset, mapping: Mapping) -> list[Example]:
     if not dataset.source:
         return []
     with store.on_disk(dataset.source) as path:
-        return list(islice(Reading(path, dataset.source.name, mapping, limits()), PREVIEW_ROWS))
+        reading = Reading(path, dataset.source.name, mapping, limits())
+        reading.most_records = PREVIEW_RECORDS
+        return list(islice(reading, PREVIEW_ROWS))

@@ -8,7 +8,7 @@ from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import ExamRow, answer_text
 from nodeagent.protocol.specs import Answer
-from training.exams import figures, gate, scorers, sides, sittings
+from training.exams import figures, gate, leaks, scorers, sittings
 from training.exams.gate import Check, Verdict
 from training.models import Exam, Round, Sitting
 
@@ -51,8 +51,15 @@ def verdict_now(round: Round, queue: bool = False) -> Verdict:
     if verdict.passed and not finished:
         verdict.verdict, verdict.passed = "cannot tell", False
     verdict.rival, verdict.exam = rival.label, exam.version
-    verdict.rounds_sat = exam.sittings.exclude(adapter=None).exclude(figures=None).count()
+    verdict.rounds_sat = rounds_sat(exam)
     return verdict
+
+
+def rounds_sat(exam: Exam) -> int:
+    """Under any scorer, since tries on the same rows add up."""
+    same_rows = Sitting.objects.filter(exam__project=exam.project_id, exam__file__sha256=exam.file.sha256)
+    scored = same_rows.filter(adapter__isnull=False, figures__isnull=False)
+    return scored.values("adapter__sha256").distinct().count()
 
 
 def is_under_way(sitting: Sitting | None) -> bool:
@@ -66,7 +73,7 @@ def progress_of(sitting: Sitting | None) -> str:
 def compare(mine: Sitting, theirs: Sitting) -> Verdict:
     exam = require_same_exam(mine, theirs)
     own, other = (figures.marks(exam.rows, sitting.answers, exam.scorer) for sitting in (mine, theirs))
-    seen = trained_on(mine) | trained_on(theirs)
+    seen = leaks.trained_on(mine) | leaks.trained_on(theirs)
     fair = ~seen & np.isfinite(own) & np.isfinite(other)
     classes = scorers.classes(exam.rows, exam.scorer)
     top_answer, top_share, expected = "", None, 0.0
@@ -84,6 +91,7 @@ def compare(mine: Sitting, theirs: Sitting) -> Verdict:
         top_answer=top_answer,
         expected_top_share=expected,
         left_out=int(seen.sum()),
+        unmarked=int((~seen & ~np.isfinite(own) & np.isfinite(other)).sum()),
     )
     verdict = gate.judge(pairs, exam.project.thresholds)
     verdict.sitting, verdict.rival_sitting = mine.pk, theirs.pk
@@ -98,20 +106,12 @@ def require_same_exam(mine: Sitting, theirs: Sitting) -> Exam:
     return mine.exam
 
 
-def trained_on(sitting: Sitting) -> np.ndarray:
-    """Which exam rows are in a group that this sitting's adapter, or one that it continued, has seen."""
-    rows = sides.index(sitting.exam.rows, classes=False)  # type: ignore[arg-type]
-    round = sitting.adapter and Round.objects.filter(adapter__sha256=sitting.adapter.sha256).first()
-    marks = sides.read_arrays(round.trained)["trained"] if round else np.empty(0, np.uint64)
-    return np.isin(rows.group, rows.group[rows.touch(marks)])
-
-
 @dataclass(frozen=True)
 class Line:
     number: int
     row: ExamRow
     references: list[str]
-    answers: list[tuple[str, Answer, float]]  # for each sitting: its label, its answer and the mark
+    answers: list[tuple[str, Answer, float | None]]  # for each sitting: its label, its answer and the mark
     change: str
 
     @property
@@ -131,7 +131,7 @@ def lines(mine: Sitting, theirs: Sitting | None = None) -> list[Line]:
         wrong = not exam.scoring.unit and marks[-1][number] < 1
         change = "fixed" if gain > 0 else "broken" if gain < 0 else "both-wrong" if wrong else ""
         answers = [
-            (sitting.label, sitting.answers[number], own[number])
+            (sitting.label, sitting.answers[number], float(own[number]) if np.isfinite(own[number]) else None)
             for sitting, own in zip(shown, marks, strict=True)
         ]
         found.append(Line(number + 1, row, scorers.references(row), answers, change))

@@ -30,6 +30,7 @@ class Figures(BaseModel):
     high: float | None = None
     rows: int
     groups: int
+    trained_on: int = 0  # rows that the adapter has seen, which flatter the score
     bits_per_byte: float | None = None
     commonest_score: float | None = None  # of always giving the exam's commonest answer
     commonest_answer: str = ""
@@ -77,14 +78,22 @@ def figures(rows: list[ExamRow], answers: list[Answer], scorer: str) -> Figures:
     if scorer in ("json", "tool_call"):
         found.unparseable = sum(not scoring.parses(text) for text in texts) / len(rows)
     if scoring.compare:
-        usual = commonest([scorers.references(row)[0] for row in rows])[0]
-        found.commonest_answer = usual[:200]
-        found.commonest_score = mean_by_group(
-            marks(rows, [Answer(row=0, text=usual)] * len(rows), scorer), groups
-        )
+        found.commonest_score, found.commonest_answer = constant_answer(rows, scorer, groups)
     if classes := scorers.classes(rows, scorer):
         add_classes(found, classes, texts, own, groups, scorer)
     return found
+
+
+def constant_answer(rows: list[ExamRow], scorer: str, groups: np.ndarray) -> tuple[float, str]:
+    """The score of always giving the commonest answer, and that answer."""
+    texts = [scorers.references(row)[0] for row in rows]
+    usual = [commonest(texts)[0]]
+    if scorer == "tool_call":  # any words are right wherever no call is wanted, so they count as one answer
+        usual += [text for text in texts if not scorers.calls(text)][:1]
+    return max(
+        (mean_by_group(marks(rows, [Answer(row=0, text=text)] * len(rows), scorer), groups) or 0, text[:200])
+        for text in usual
+    )
 
 
 def add_classes(

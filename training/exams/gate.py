@@ -32,6 +32,7 @@ class Pairs:
     top_answer: str = ""
     expected_top_share: float = 0  # of the commonest reference
     left_out: int = 0
+    unmarked: int = 0  # rows that are not here because the candidate alone has no mark for them
 
 
 class Check(BaseModel):
@@ -112,10 +113,22 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
         f"better on {verdict.fixed:,} groups and worse on {verdict.broken:,}: {finding}."
     )
     gain = Check(name="A real gain", passed=p <= thresholds.alpha, sentence=sentence)
-    verdict.checks = [size, gain, *variety(pairs), *classes(pairs, row_gains, thresholds)]
+    verdict.checks = [
+        size,
+        *completeness(pairs),
+        gain,
+        *variety(pairs),
+        *classes(pairs, row_gains, thresholds),
+    ]
     if all(check.passed for check in verdict.checks):
         verdict.verdict, verdict.passed = "better", True
     return verdict
+
+
+def completeness(pairs: Pairs) -> list[Check]:
+    """Or a model would gain by failing on its hardest rows."""
+    sentence = f"It has no mark for {pairs.unmarked:,} rows that the other side has one for."
+    return [Check(name="Every row marked", passed=False, sentence=sentence)] if pairs.unmarked else []
 
 
 def variety(pairs: Pairs) -> list[Check]:

@@ -179,7 +179,8 @@ def pick(rows: list[ExamRow]) -> str:
     if "messages" not in rows[0]:
         return fitting(rows)[0]
     texts = [references(row)[0] for row in rows]
-    if any("tool_calls" in reference for row in rows for reference in row["references"]):
+    # That scorer takes any words where no call is wanted, so a stray call must not choose it.
+    if sum("<tool_call>" in text for text in texts) >= 0.1 * len(texts):
         return "tool_call"
     if sum(as_object(text) is not None for text in texts) >= 0.9 * len(texts):
         return "json"

@@ -8,18 +8,17 @@ from itertools import chain, compress
 
 import numpy as np
 from django.db import transaction
-from safetensors.numpy import load, save
 
 from machines.chores import exclusively
 from machines.files import store
-from machines.models import StoredFile
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, dump_line, load_lines
-from training.exams import scorers, splits, versions
+from training.exams import ledgers, scorers, splits, versions
 from training.exams.splits import Ledger, Rows
 from training.models import Dataset, Exam, Project
 
 MOST_FILE_GROUPS = 10_000
+FIELD_OF_KIND = {"chat": "messages", "text": "text", "tokens": "input_ids"}
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Wish:
     groups: int | None = None
     scorer: str = ""
     no_exam: bool = False
-    trains: bool = True  # a trial takes no row for training, so it gives none a side there
+    trains: bool = True  # false for a trial, which may hold out every row
 
 
 @dataclass
@@ -61,28 +60,26 @@ def index_of(datasets: list[Dataset]) -> Rows:
     return index(examples(datasets), all(dataset.findings.classes for dataset in datasets))
 
 
-def read_arrays(file: StoredFile | None) -> dict[str, np.ndarray]:
-    return load(b"".join(store.read(file.path))) if file else {}
-
-
-def write_arrays(owner_id: int, name: str, **arrays: np.ndarray) -> StoredFile:
-    return store.save(owner_id, name, [save(arrays)])
-
-
 def held_examples(project: Project) -> list[Example]:
+    if project.held and not store.is_whole(project.held):
+        raise Refusal("The hub's copy of the held-out rows is damaged. Give the project an exam file.", 409)
     return list(load_lines(b"".join(store.read(project.held.path)).splitlines())) if project.held else []
 
 
 def settle(project_id: int, wish: Wish) -> Settled:
+    for dataset in filter(None, [*wish.datasets, wish.source]):
+        if not (dataset.file and store.is_whole(dataset.file)):
+            raise Refusal(f"The hub's copy of {dataset} is damaged. Upload it again.", 409)
     rows = index_of(wish.datasets)
     notes: list[str] = []
     with exclusively(f"sides:{project_id}"):
         project = Project.objects.get(pk=project_id)
-        ledger = Ledger(**read_arrays(project.ledger))
+        ledger = ledgers.read(project.ledger)
         exam, old_files = project.exam, [project.ledger, project.held]
         drawn = np.zeros(len(rows), bool)
         if wish.source:
             ledger, exam = from_file(project, ledger, wish.source, wish, notes)
+            project.waiting_groups = 0  # or a refresh would put drawn rows in the file's place
         elif not wish.no_exam:
             unseen = ledger.unseen(rows)
             drawn = np.isin(rows.group, splits.draw(unseen, size_to_draw(exam, unseen, wish, notes)))
@@ -104,13 +101,18 @@ def settle(project_id: int, wish: Wish) -> Settled:
         after, allowed = ledger.train(rows)
         if wish.trains and not allowed.any():
             raise Refusal("Every row is held out for the project's exam, so nothing is left to train on.")
-        ledger = after if wish.trains else ledger
-        project.ledger = write_arrays(project.owner_id, "ledger", trained=ledger.trained, held=ledger.held)
+        # What a draw passes over has its side too, or the next round would hold out a tenth of it again.
+        project.ledger = ledgers.write(project.owner_id, after if wish.trains or drawn.any() else ledger)
         with transaction.atomic():
             project.save(update_fields=["ledger", "held", "waiting_groups"])
             if exam and exam != project.exam:
                 notes.append(f"The project's exam is now version {versions.adopt(project, exam).version}.")
             store.release(old_files)
+    if exam and not wish.no_exam and exam.group_count < project.min_groups:
+        notes.append(
+            f"The exam has {exam.group_count:,} groups and the gate needs {project.min_groups:,}, "
+            "so this cannot be promoted on evidence."
+        )
     return Settled(None if wish.no_exam else project.exam, rows, allowed, int(drawn.sum()), notes)
 
 
@@ -140,22 +142,25 @@ def from_file(
     if not chosen.all():
         notes.append(f"The exam takes {chosen.sum():,} of the {len(rows):,} rows in {source}.")
     if earlier := int(rows.where(chosen).touch(ledger.trained).sum()):
-        notes.append(f"Earlier rounds trained on {earlier:,} of the exam's rows. The gate leaves those out.")
+        notes.append(
+            f"{earlier:,} of the exam's rows were on the training side until now. "
+            "The gate leaves out those that an adapter trained on."
+        )
     return ledger.hold(rows), versions.from_examples(
         project, list(compress(source.rows(), chosen)), source.name, wish.scorer
     )
 
 
 def require_same_kind(exam: Exam, dataset: Dataset) -> None:
-    if ("messages" in exam.rows[0]) != (dataset.findings.kind == "chat"):
+    if FIELD_OF_KIND[dataset.findings.kind] not in exam.rows[0]:
         raise Refusal(
-            "This data and the project's exam are of different kinds: conversations and raw text. "
+            "This data and the project's exam are of different kinds (conversations, raw text or tokens). "
             "Use another project, an exam file, or no exam."
         )
 
 
 def refresh(project: Project) -> Exam:
-    """Draws the exam again, from all that has been held out."""
+    """Draws the exam again, from all that has been held out. It keeps its scorer."""
     with exclusively(f"sides:{project.pk}"):
         project.refresh_from_db()
         if not project.waiting_groups:
@@ -167,7 +172,7 @@ def refresh(project: Project) -> Exam:
             held, "messages" in held[0] and scorers.are_classes([r["messages"][-1]["content"] for r in held])
         )
         chosen = list(compress(held, np.isin(rows.group, splits.draw(rows, splits.MOST_GROUPS))))
-        exam = versions.from_examples(project, chosen, "", "")
+        exam = versions.from_examples(project, chosen, "", project.exam.scorer if project.exam else "")
         with transaction.atomic():
             Project.objects.filter(pk=project.pk).update(waiting_groups=0)
             return versions.adopt(project, exam)

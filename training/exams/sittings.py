@@ -10,6 +10,7 @@ from machines.jobs import moves
 from machines.models import Job, StoredFile
 from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, ExamSpec, Student
 from training import students
+from training.exams import leaks
 from training.exams.figures import figures
 from training.models import Entry, Exam, Project, Round, Sitting
 
@@ -103,6 +104,7 @@ def ensure(exam: Exam, model: Model) -> Sitting:
 
 def score(sitting: Sitting) -> None:
     found = figures(sitting.exam.rows, sitting.answers, sitting.exam.scorer)
+    found.trained_on = int(leaks.trained_on(sitting).sum())
     sitting.score, sitting.figures = found.score, found.model_dump()
     with transaction.atomic():
         if not students.is_pinned(sitting.revision):  # only now is it known which model sat
@@ -114,6 +116,8 @@ def score(sitting: Sitting) -> None:
 
 def is_awaited(sitting: Sitting, round: Round | None, entry: Entry | None = None) -> bool:
     """By anything but this round and this entry. A stopped or cancelled round awaits nothing."""
+    if sitting == of_live(sitting.exam.project):
+        return True
     others = (sitting.rounds.all() | sitting.rival_rounds.all()).exclude(pk=round.pk if round else 0)
     going_on = others.exclude(sitting__job__state__in=[Job.State.STOPPED, Job.State.CANCELLED])
     return going_on.exists() or sitting.entries.exclude(pk=entry.pk if entry else 0).exists()

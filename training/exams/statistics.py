@@ -6,6 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 RESAMPLES = 2000
+CELLS = 2**16  # resampled at once; all together, an exam of 10,000 groups would take 400 MB
 POWER = 0.8
 
 
@@ -14,11 +15,16 @@ def group_means(values: Sequence[float] | np.ndarray, groups: Sequence[object] |
     return np.bincount(index, np.asarray(values, float)) / np.bincount(index)
 
 
-def resampled(values: np.ndarray) -> np.ndarray:
-    """Seeded, so that the same evidence always gives the same verdict."""
-    return values[
-        np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)), dtype=np.int32)
-    ]
+def resampled(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each resample's mean and spread. Seeded, so that the same evidence always gives the same verdict."""
+    generator, count, means, squares = np.random.default_rng(0), len(values), [], []
+    at_once = max(1, CELLS // count)
+    for done in range(0, RESAMPLES, at_once):
+        samples = values[generator.integers(count, size=(min(at_once, RESAMPLES - done), count))]
+        means.append(samples.mean(axis=1))
+        squares.append(np.einsum("ij,ij->i", samples, samples) / count)
+    mean = np.concatenate(means)
+    return mean, np.sqrt(np.maximum(np.concatenate(squares) - mean**2, 0))
 
 
 def interval(means: np.ndarray) -> tuple[float, float]:
@@ -28,7 +34,7 @@ def interval(means: np.ndarray) -> tuple[float, float]:
     if np.isin(means, (0, 1)).all():
         low, high = binomtest(int(means.sum()), len(means)).proportion_ci(method="wilson")
     else:
-        low, high = np.quantile(resampled(means).mean(axis=1), [0.025, 0.975])
+        low, high = np.quantile(resampled(means)[0], [0.025, 0.975])
     return float(low), float(high)
 
 
@@ -41,9 +47,9 @@ def p_of_gain(gains: np.ndarray) -> float:
         return 1.0
     if len(np.unique(np.abs(gains[gains != 0]))) == 1:
         return float(bdtrc(np.count_nonzero(gains > 0) - 1, differing, 0.5))
-    samples = resampled(gains - gains.mean())
+    means, spreads = resampled(gains - gains.mean())
     # Studentised, by cross-multiplying, since a sample may have no spread.
-    as_large = samples.mean(axis=1) * gains.std() >= gains.mean() * samples.std(axis=1)
+    as_large = means * gains.std() >= gains.mean() * spreads
     # A bootstrap overrates a few small wins; no exact test could give less than one way in 2^n.
     return float(max((as_large.sum() + 1) / (RESAMPLES + 1), 0.5**differing))
 

@@ -172,7 +172,7 @@ class Entry(models.Model):
     @property
     def state(self) -> str:
         if not self.sitting:
-            return "queued"
+            return "queued" if not self.trial.prepared else "failed" if self.trial.reason else "cancelled"
         job = self.sitting.job
         if job.state != Job.State.DONE:
             return job.state

@@ -29,6 +29,7 @@ BROKEN_TEXT = "has bytes that are not text in the file's encoding, or half an em
 
 class Reading:
     report: Report
+    most_records: int | None = None  # for a preview, which must not search a whole file for a good row
 
     def __init__(self, path: Path, name: str, mapping: Mapping, limits: Limits) -> None:
         self.path, self.name, self.mapping, self.limits = path, name, mapping, limits
@@ -39,7 +40,7 @@ class Reading:
         with _opened(self.path, self.name, self.mapping, self.limits, notes) as (container, source, records):
             sample, records = _sample(records, tally)
             layouts = Layouts(sample, self.mapping, notes)
-            for count, (line, record) in enumerate(records):
+            for count, (line, record) in enumerate(islice(records, self.most_records)):
                 if count % 64 == 0:
                     self.fraction = source.fraction
                 try:

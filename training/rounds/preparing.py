@@ -1,8 +1,9 @@
 """The chore that splits a round's data and hands its job to the queue. Exam rows never reach the job."""
 
 import logging
+from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
@@ -16,7 +17,7 @@ from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import dump_line
 from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
 from training import students
-from training.exams import sides, splits
+from training.exams import leaks, ledgers, sides, splits
 from training.models import Dataset, Round
 from training.rounds.options import Options
 
@@ -29,6 +30,7 @@ class Copier:
     system: str
     longest: int = 0
     own_systems: int = 0  # rows whose own system prompt the round's replaces
+    openings: "array[int]" = field(default_factory=lambda: array("Q"))
 
     def lines(self, chosen: np.ndarray) -> Iterator[bytes]:
         for row in compress(sides.examples(self.datasets), chosen) if chosen.any() else []:
@@ -37,6 +39,7 @@ class Copier:
             line = dump_line(
                 {name: value for name, value in row.items() if name not in ("key", "group", "line")}
             )
+            self.openings.extend(leaks.openings(row))
             self.longest = max(self.longest, len(line))
             yield line
 
@@ -69,11 +72,11 @@ def split_and_release(round: Round, options: Options) -> None:
     copier = Copier(datasets, round.system)
     inputs = {TRAIN_ROWS: store.save(owner, TRAIN_ROWS, copier.lines(train))}
     inputs[VALIDATION_ROWS] = store.save(owner, VALIDATION_ROWS, copier.lines(validation))
-    marks = usable.marks()
+    marks = np.union1d(usable.marks(), np.array(copier.openings, np.uint64))
     if round.parent and round.parent.adapter:
         inputs[ADAPTER] = round.parent.adapter
-        marks = np.union1d(marks, sides.read_arrays(round.parent.trained)["trained"])
-    round.trained, round.exam = sides.write_arrays(owner, "trained", trained=marks), settled.exam
+        marks = np.union1d(marks, ledgers.read(round.parent.trained).trained)
+    round.trained, round.exam = ledgers.write(owner, splits.Ledger(trained=marks)), settled.exam
 
     notes, overlap = settled.notes, int((~settled.allowed).sum()) - settled.newly_held
     if overlap:

@@ -44,7 +44,7 @@ def dataset_page(request: SignedIn, pk: int) -> HttpResponse:
     context = {
         "dataset": dataset,
         "report": dataset.findings if dataset.report else None,
-        "rows": list(islice(dataset.rows(), PREVIEW_ROWS)),
+        "rows": list(islice(dataset.rows(), PREVIEW_ROWS)) if dataset.file and dataset.file.is_there else [],
         "too_small": bool(dataset.report)
         and splits.exam_size(dataset.findings.groups) < Thresholds.min_groups,
         "mapping": mapping,

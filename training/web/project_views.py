@@ -104,7 +104,11 @@ def trial_page(request: SignedIn, pk: int) -> HttpResponse:
     if request.method == "POST":
         if "cancel" in request.POST:
             trials.cancel(trial)
-        elif (steps := request.POST.get("steps", "")).isdecimal() and 0 < int(steps[:9]) <= 100_000:
+        elif (
+            (steps := request.POST.get("steps", "")).isdecimal()
+            and len(steps) < 9
+            and 0 < int(steps) <= 100_000
+        ):
             trials.train(trial, int(steps))
         else:
             raise Refusal("A short round has between 1 and 100,000 steps.")
@@ -116,7 +120,7 @@ def trial_page(request: SignedIn, pk: int) -> HttpResponse:
 def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
     """With `against`, this is Compare."""
     sitting, against = Sitting.objects.find(request.user, pk), request.GET.get("against", "")
-    other = Sitting.objects.find(request.user, int(against)) if against.isdecimal() else None
+    other = Sitting.objects.find(request.user, int(against[:30])) if against.isdecimal() else None
     context: dict[str, Any] = {"sitting": sitting, "other": other, "exam": sitting.exam}
     if sitting.figures or other:
         lines, shown = evidence.lines(sitting, other), request.GET.get("show", "")
@@ -132,7 +136,9 @@ def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
             "filters": [("", "All", len(lines))]
             + [(name, label, sum(line.change == name for line in lines)) for name, label in filters.items()],
             "sittings": [other, sitting] if other else [sitting],
-            "others": sitting.exam.sittings.exclude(pk=pk).exclude(figures=None).order_by("-pk")[:100],
+            "others": sitting.exam.sittings.exclude(pk=pk)
+            .filter(figures__isnull=False)
+            .order_by("-pk")[:100],
         }
     else:
         context["log"] = log.before([sitting.job], log.end([sitting.job])).lines[-50:]

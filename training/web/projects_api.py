@@ -27,7 +27,7 @@ class AnswerOut(Schema):
     references: list[str]
     answer: str
     stopped: bool
-    mark: float
+    mark: float | None
 
 
 def find(request: SignedIn, owner: str, name: str) -> Project:

@@ -1,0 +1,31 @@
+"""Which exam rows an adapter has trained on, although no round is ever given its own exam's groups: the exam
+may have been replaced since, the adapter may continue another project's, or two conversations open alike."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nodeagent.protocol.rows import Example, Message, is_trained
+from training.exams import ledgers, splits
+from training.models import Round, Sitting
+from training.readers.examples import fingerprint
+
+
+def prompt_key(messages: list[Message]) -> int:
+    return int(fingerprint(*(each["content"] for each in messages if each["role"] == "user")), 16)
+
+
+def openings(example: Example) -> Iterator[int]:
+    """The prompts of a conversation's earlier trained turns. Its own key stands only for the last."""
+    messages = example.get("messages", [])
+    return (prompt_key(messages[:n]) for n, each in enumerate(messages[:-1]) if is_trained(each))
+
+
+def trained_on(sitting: Sitting) -> np.ndarray:
+    """One element for each exam row. It counts what any adapter that this one continued has seen."""
+    rows = sitting.exam.rows
+    rounds = Round.objects.filter(adapter__sha256=sitting.adapter.sha256) if sitting.adapter else []
+    marks = np.concatenate([splits.none(), *(ledgers.read(r.trained).trained for r in rounds)])
+    group, key = np.array([(int(row["group"], 16), int(row["key"], 16)) for row in rows], np.uint64).T
+    asked = np.array([prompt_key(row["messages"]) if "messages" in row else 0 for row in rows], np.uint64)
+    return np.isin(group, group[np.isin(group, marks) | np.isin(key, marks)]) | np.isin(asked, marks)
