@@ -1,0 +1,53 @@
+"""python -m tests.bench.chaos [--faults 100] [--seed 1]: one round through many faults, against an unbroken one."""
+
+import argparse
+import io
+import sys
+import tempfile
+import time
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+
+from tests.support.chaos import LEASE, STEPS_FOR_A_FAULT, Chaos, unbroken_weights
+from tests.support.processes import Hub
+from tests.support.tiny import make_student
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    steps, folder = (
+        (options.faults + 2) * STEPS_FOR_A_FAULT,
+        Path(tempfile.mkdtemp(prefix="roundhouse-chaos-")),
+    )
+    say(f"Logs are kept in {folder}.")
+    student, began = make_student(folder / "student"), time.monotonic()
+    with redirect_stdout(io.StringIO()):
+        with closing(Hub(folder / "broken", lease=LEASE).sign_up()) as hub:
+            chaos = Chaos(hub, student, options.seed, steps)
+            round = chaos.run(options.faults, say)
+            weights = chaos.round.weights()
+        with closing(Hub(folder / "unbroken").sign_up()) as hub:
+            expected = unbroken_weights(hub, student, steps)
+
+    taken = sum(
+        each["last_step"] - each["first_step"] + 1 for each in round["attempts"] if each["first_step"]
+    )
+    for name, count in sorted(chaos.tally.items()):
+        print(f"{count:4} {name.replace('_', ' ')}")
+    print(f"{len(round['attempts'])} attempts on {len({a['machine'] for a in round['attempts']})} machines")
+    print(f"{steps} steps, {taken - steps} reported twice, {(time.monotonic() - began) / 60:.0f} minutes")
+    print(
+        f"adapter {weights[:16]}, unbroken {expected[:16]}: {'identical' if weights == expected else 'DIFFERENT'}"
+    )
+    return int(weights != expected)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

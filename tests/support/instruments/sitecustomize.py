@@ -1,0 +1,27 @@
+"""Lets a test slow an engine down, or hold it in the middle of a save, with no switch for that in the product.
+
+It is on the PYTHONPATH of test machines, and obeys files in the folder that TEST_CONTROLS names.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+CONTROLS = Path(os.environ.get("TEST_CONTROLS", "/nonexistent"))
+
+
+def hook(event, arguments):
+    if event == "os.utime" and str(arguments[0]).endswith("/pulse"):
+        if (CONTROLS / "slow").exists():
+            time.sleep(0.1)
+        while (CONTROLS / "hang").exists():
+            time.sleep(0.1)
+    elif event == "os.rename" and "/.step-" in str(arguments[0]) and (CONTROLS / "hold-save").exists():
+        (CONTROLS / "saving").touch()
+        while (CONTROLS / "hold-save").exists():
+            time.sleep(0.02)
+
+
+if "nodeagent.engine" in sys.orig_argv:
+    sys.addaudithook(hook)

@@ -1,0 +1,96 @@
+"""A round of a tiny model that lasts long enough to be broken, and the checks that it came out whole."""
+
+import hashlib
+import tarfile
+from itertools import groupby
+
+from tests.support.processes import wait_for
+
+WORDS = ["red", "green", "blue", "amber"]
+STEPS = 400
+
+
+def write_data(path, rows=90):
+    lines = [f"item {n} is {WORDS[n % 4]},{WORDS[n % 4]}" for n in range(rows)]
+    path.write_text("\n".join(["prompt,completion", *lines, ""]))
+    return path
+
+
+class LongRound:
+    def __init__(self, hub, student, *flags, steps=STEPS):
+        self.hub, self.steps = hub, steps
+        recipe = [
+            "--max-steps",
+            steps,
+            "--batch-size",
+            4,
+            "--lr",
+            0.002,
+            "--checkpoint-every",
+            0.5,
+            "--no-exam",
+        ]
+        data = write_data(hub.folder / "data.csv")
+        self.id = hub.json("train", "long", "--student", student, "--data", data, *recipe, *flags)["id"]
+
+    def now(self):
+        return self.hub.api("GET", f"rounds/{self.id}")
+
+    def until(self, check):
+        def reached():
+            round = self.now()
+            assert check(round) or round["state"] in ("queued", "running"), round
+            return check(round) and round
+
+        return wait_for(reached, check.__code__)
+
+    def until_state(self, state):
+        return self.until(lambda round: round["state"] == state)
+
+    def until_checkpoint(self, beyond=5):
+        return self.until(lambda round: (round["checkpoint_step"] or 0) > beyond)
+
+    def until_training_on(self, node):
+        def training(round):
+            last = round["attempts"][-1] if round["attempts"] else {}
+            return last.get("machine") == node.name and last["state"] == "live" and last["last_step"]
+
+        return self.until(training)
+
+    def log(self):
+        return self.hub.run("rounds", "logs", self.id).stdout
+
+    def finish(self):
+        for node in self.hub.nodes:
+            node.control("slow", False)
+        round = self.until_state("done")
+        self.check_events()
+        return round
+
+    def weights(self):
+        path = self.hub.folder / "adapter.tar.gz"
+        self.hub.run("rounds", "download", self.id, "--kind", "peft", "-o", path)
+        with tarfile.open(path) as tar:
+            return hashlib.sha256(tar.extractfile("adapter_model.safetensors").read()).hexdigest()
+
+    def check_events(self):
+        """Against the acknowledgements that the proxies overheard, and the steps that must have been."""
+        hub = self.hub
+        [(job,)] = hub.sql("select job_id from training_round where id = ?", self.id)
+        events = hub.sql(
+            "select number, attempt_number, kind, step from machines_event where job_id = ? order by 1", job
+        )
+        assert [number for number, *_ in events] == list(range(1, len(events) + 1))
+        attempts = hub.sql("select id, number, events_count from machines_attempt where job_id = ?", job)
+        overheard = {pk: max(node.proxy.acknowledged.get(pk, 0) for node in hub.nodes) for pk, *_ in attempts}
+        assert any(overheard.values())
+        for pk, number, count in attempts:
+            stored = [e for e in events if e[1] == number and e[2] != "checkpoint"]
+            assert len(stored) == count >= overheard[pk]
+        steps = [(attempt, step) for _, attempt, kind, step in events if kind == "step"]
+        for _, own in groupby(steps, lambda pair: pair[0]):
+            taken = [step for _, step in own]
+            assert taken == list(range(taken[0], taken[-1] + 1))
+        assert steps[-1][1] == self.now()["steps"]
+        drawn = [step for step, _ in hub.api("GET", f"rounds/{self.id}/chart")["loss"]]
+        assert drawn == sorted(set(drawn))
