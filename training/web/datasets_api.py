@@ -70,6 +70,8 @@ def download_dataset(request: SignedIn, pk: int) -> HttpResponseBase:
     dataset = Dataset.objects.find(request.auth, pk)
     if not dataset.file:
         raise Refusal(f"{dataset} has not been imported.", 409)
+    if not dataset.file.is_there:
+        raise Refusal(f"The hub's copy of {dataset} is missing from its storage. Upload it again.", 404)
     return downloads.stream(keeping.as_jsonl(dataset), f"dataset-{pk}.jsonl", "application/jsonl")
 
 
