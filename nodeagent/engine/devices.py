@@ -5,6 +5,8 @@ import sys
 
 import torch
 
+FP16_ADVICE = "Some students, such as Gemma 3, overflow in this card's fp16, and need a card that has bf16."
+
 
 def claim(key: str) -> torch.device:
     device = torch.device(key)
@@ -40,12 +42,6 @@ def peak_memory_mib(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (
         2**20 if sys.platform == "darwin" else 2**10
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception type for it.
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in words)
 
 
 def rng_states(device: torch.device) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """An `exam` job: a model answers every row, greedily. The hub does the scoring."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,9 @@ import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
-from nodeagent.engine import devices, lora, plan, students
-from nodeagent.engine.examples import Encoder, Sequence, histories, windows
-from nodeagent.engine.job import Job
+from nodeagent.engine import devices, lora, memory, plan, students
+from nodeagent.engine.examples import Encoder, Sequence, fit_turn, windows
+from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.loss import token_losses
 from nodeagent.engine.rendering import Renderer
 from nodeagent.protocol.errors import Refusal
@@ -19,6 +20,9 @@ from nodeagent.protocol.rows import ExamRow, load_lines, with_system
 from nodeagent.protocol.specs import ADAPTER, ANSWERS, EXAM_ROWS, Answer, ExamSpec
 
 TEXT_WINDOW = 1024
+OUT_OF_MEMORY = (
+    "Out of memory, even with one row at a time. Use a smaller student or a machine with more memory."
+)
 
 
 @dataclass
@@ -37,17 +41,20 @@ def sit(job: Job, spec: ExamSpec) -> Result:
     renderer = Renderer(folder)
     model = students.load(job, folder, revision, device)
     if (job.folder.inputs / ADAPTER).exists():
-        model = lora.attach_saved(model, job.folder.inputs / ADAPTER).merge_and_unload()
+        model = lora.attach_saved(model, job.folder.inputs / ADAPTER)
+        # Merging is faster, but half precision would round much of a small adapter away.
+        model = model.merge_and_unload() if model.dtype == torch.float32 else model.get_base_model()
     sitter = Sitter(job, model, renderer, spec)
     with (job.folder.inputs / EXAM_ROWS).open("rb") as file:
         questions = [sitter.question(index, row) for index, row in enumerate(load_lines(file))]
+    for note in sitter.encoder.notes("exam rows"):
+        job.log(note)
 
     answers = saved_answers(job)
     job.phase("Answering", len(answers), len(questions), "rows")
-    budget = 2 * devices.pass_tokens(device) >> job.task.memory_setbacks
     waiting = [question for question in questions if question.row not in answers]
     began = time.monotonic()
-    for group in plan.passes(waiting, len, budget):
+    for group in sitter.groups(waiting):
         cause = job.stop_cause()
         if answers and (cause or job.checkpoint_due()):
             job.save_checkpoint(len(answers), dump(answers))
@@ -75,16 +82,22 @@ def saved_answers(job: Job) -> dict[int, Answer]:
     """A sitting's checkpoint is its answers so far."""
     if not (steps := job.folder.saved_steps()):
         return {}
-    answers = map(Answer.model_validate_json, job.folder.checkpoint(steps[-1]).read_bytes().splitlines())
-    job.log(f"Continuing after {steps[-1]:,} answers.")
-    return {answer.row: answer for answer in answers}
+    lines = job.folder.checkpoint(steps[-1]).read_bytes().splitlines()
+    try:
+        answers = {answer.row: answer for answer in map(Answer.model_validate_json, lines)}
+    except ValueError as error:
+        raise job.damaged_checkpoint(steps[-1]) from error
+    job.log(f"Continuing after {len(answers):,} answers.")
+    return answers
 
 
 class Sitter:
     def __init__(self, job: Job, model: Any, renderer: Renderer, spec: ExamSpec) -> None:
         self.job, self.model, self.renderer, self.spec = job, model.eval(), renderer, spec
         self.context = students.context_length(model)
-        self.encoder = Encoder(renderer, "", self.context, model.get_input_embeddings().num_embeddings)
+        vocabulary = model.get_input_embeddings().num_embeddings
+        self.encoder = Encoder(renderer, spec.system, self.context, vocabulary)
+        self.pass_tokens = devices.pass_tokens(model.device) >> job.task.memory_setbacks
         self.ends = sorted({renderer.end, renderer.eos})
         # A student's own settings may sample, or penalise repeats.
         model.generation_config = GenerationConfig(
@@ -92,23 +105,42 @@ class Sitter:
         )
 
     def question(self, index: int, row: ExamRow) -> Question:
+        self.encoder.watch_for_special(row)
         if "messages" not in row:
             ids = self.encoder.raw_ids(
                 {"text": row["text"]} if "text" in row else {"input_ids": row["input_ids"]}
             )
             return Question(index, [], windows(ids, min(TEXT_WINDOW, self.context)))
-        for history in histories(with_system(row["messages"], self.spec.system)):
-            try:
-                prompt, reference = self.renderer.turn(history, row["references"][0], row.get("tools"))
-            except TemplateError as error:
-                raise Refusal(f"The student's template refuses exam row {index + 1}: {error}") from error
-            if len(prompt) + len(reference) <= self.context:
-                return Question(index, prompt, [Sequence.of(prompt, reference)])
-        self.job.log(f"Row {index + 1} is longer than the student's context, and counts as unanswered.")
-        return Question(index, [], [])
+        messages, reference = with_system(row["messages"], self.spec.system), row["references"][0]
+        try:
+            sequence, whole = fit_turn(self.renderer, messages, reference, row.get("tools"), self.context)
+        except TemplateError as error:
+            raise Refusal(f"The student's template refuses exam row {index + 1}: {error}") from error
+        if not sequence:
+            self.job.log(f"Row {index + 1} is longer than the student's context, and counts as unanswered.")
+            return Question(index, [], [])
+        self.encoder.shortened += not whole
+        return Question(index, sequence.ids[~sequence.trained].tolist(), [sequence])
+
+    def groups(self, questions: list[Question]) -> list[list[Question]]:
+        # Answering makes logits for one position of each row, so it has room for more than a pass.
+        return plan.passes(questions, len, 2 * self.pass_tokens)
+
+    def answer(self, questions: list[Question]) -> list[Answer]:
+        def economise() -> bool:
+            if self.pass_tokens < max(1, min(map(len, questions))):
+                return False
+            self.pass_tokens //= 2
+            self.job.log(f"Short of memory: going on with passes of {self.pass_tokens:,} tokens.")
+            return True
+
+        def compute() -> list[Answer]:
+            return [answer for group in self.groups(questions) for answer in self._answer(group)]
+
+        return memory.retrying(compute, economise, OUT_OF_MEMORY)
 
     @torch.inference_mode()
-    def answer(self, questions: list[Question]) -> list[Answer]:
+    def _answer(self, questions: list[Question]) -> list[Answer]:
         answers = {q.row: Answer(row=q.row, stopped=bool(q.reference)) for q in questions}
         asked = [question for question in questions if question.prompt]
         for question, ids in zip(asked, self._generate([q.prompt for q in asked]), strict=True):
@@ -119,13 +151,22 @@ class Sitter:
 
     def _weigh(self, questions: list[Question], answers: dict[int, Answer]) -> None:
         parts = [(answers[q.row], sequence) for q in questions for sequence in q.reference]
-        for group in plan.passes(parts, lambda part: len(part[1]), devices.pass_tokens(self.model.device)):
+        for group in plan.passes(parts, lambda part: len(part[1]), self.pass_tokens):
             counts = [int(sequence.trained.sum()) for _, sequence in group]
             losses = token_losses(self.model, [sequence for _, sequence in group]).split(counts)
             for (answer, _), loss in zip(group, losses, strict=True):
                 answer.nats = (answer.nats or 0) + loss.sum().item()
                 answer.reference_tokens += len(loss)
+                if not math.isfinite(answer.nats):
+                    raise self._not_finite(answer.row)
             self.job.pulse()
+
+    def _not_finite(self, row: int) -> Ending:
+        """Such a model's answers would score zero, and any other would seem to beat it."""
+        detail = f"The model's numbers are not finite on exam row {row + 1}, so its answers mean nothing."
+        if self.model.dtype == torch.float16:
+            detail += f" {devices.FP16_ADVICE}"
+        return Ending(Result(outcome="failed", cause="non_finite", detail=detail))
 
     def _generate(self, prompts: list[list[int]]) -> list[list[int]]:
         if not prompts:
@@ -148,10 +189,12 @@ class Sitter:
         return out[:, width:].tolist()
 
     def _too_long(self, ids: list[int]) -> bool:
-        return len(self.renderer.decode(ids).encode()) > self.spec.answer_limit
+        # The first bytes of a character decode to a mark that may be longer than the character.
+        return len(self.renderer.decode(ids).rstrip("\ufffd").encode()) > self.spec.answer_limit
 
     def _cut(self, ids: list[int]) -> tuple[str, bool, int]:
         """A row that passed the limit is padded with end tokens too, so its length tells the two apart."""
         end = next((position for position, token in enumerate(ids) if token in self.ends), None)
-        own = ids[:end]
-        return self.renderer.decode(own), end is not None and not self._too_long(own), len(own)
+        own, limit = ids[:end], self.spec.answer_limit
+        data = self.renderer.decode(own).encode()
+        return data[:limit].decode(errors="ignore"), end is not None and len(data) <= limit, len(own)

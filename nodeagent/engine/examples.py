@@ -1,9 +1,11 @@
 """Fits rows into token sequences, marking which tokens carry loss. An answer is never cut."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -11,7 +13,7 @@ from jinja2 import TemplateError
 from nodeagent.engine.rendering import Renderer, Tools
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Preview, Span
-from nodeagent.protocol.rows import Example, Message, is_trained, with_system
+from nodeagent.protocol.rows import Example, ExamRow, Message, answer_text, is_trained, with_system
 
 PREVIEW_ROWS = 3
 PREVIEW_CHARACTERS = 6000
@@ -37,13 +39,21 @@ def windows(ids: list[int], length: int) -> list[Sequence]:
     return [Sequence.of(ids[start : start + 1], ids[start + 1 : start + length]) for start in starts]
 
 
-def histories(messages: list[Message]) -> Iterable[list[Message]]:
-    """The whole conversation, then ever less: the oldest exchange goes first, the system prompt never."""
-    yield messages
+def fit_turn(
+    renderer: Renderer, messages: list[Message], answer: Message, tools: Tools, length: int
+) -> tuple[Sequence | None, bool]:
+    """The answer after as much of the conversation as fits, and whether that is all of it. The oldest
+    exchange goes first, and the system prompt never."""
     system = messages[:1] if messages[0]["role"] == "system" else []
-    for start in range(len(system) + 1, len(messages)):
-        if messages[start]["role"] == "user":
-            yield system + messages[start:]
+
+    def after(start: int) -> Sequence:
+        return Sequence.of(*renderer.turn(system + messages[start:], answer, tools))
+
+    if len(whole := after(len(system))) <= length:
+        return whole, True
+    starts = [start for start in range(len(system) + 1, len(messages)) if messages[start]["role"] == "user"]
+    first = bisect_left(starts, True, key=lambda start: len(after(start)) <= length)
+    return (after(starts[first]) if first < len(starts) else None), False
 
 
 @dataclass
@@ -55,6 +65,7 @@ class Encoder:
     rows: int = 0
     shortened: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
+    special: Counter[str] = field(default_factory=Counter)
 
     def encode(
         self, rows: Iterable[Example], tick: Callable[[], None] = lambda: None
@@ -64,8 +75,12 @@ class Encoder:
         for row in rows:
             self.rows += 1
             tick()
+            self.watch_for_special(row)
             if "messages" not in row:
-                examples += [[window] for window in windows(self.raw_ids(row), self.max_length)]
+                parts = windows(self.raw_ids(row), self.max_length)
+                examples += [[window] for window in parts]
+                if not parts:
+                    self.dropped["they have only one token"] += 1
                 continue
             try:
                 sequences = self._conversation(with_system(row["messages"], self.system), row.get("tools"))
@@ -77,6 +92,13 @@ class Encoder:
             else:
                 self.dropped[f"they are longer than the maximum length of {self.max_length:,} tokens"] += 1
         return examples
+
+    def watch_for_special(self, row: Example | ExamRow) -> None:
+        parts: dict[str, Any] = dict(row)
+        messages = with_system(parts["messages"], self.system) if "messages" in parts else []
+        texts = [parts.get("text", ""), *map(answer_text, messages + parts.get("references", []))]
+        if token := self.renderer.special_in("\n".join(texts)):
+            self.special[token] += 1
 
     def raw_ids(self, row: Example) -> list[int]:
         if "text" in row:
@@ -94,16 +116,28 @@ class Encoder:
         for index, answer in enumerate(messages):
             if not index or not is_trained(answer):
                 continue
-            for history in histories(messages[:index]):
-                sequence = Sequence.of(*self.renderer.turn(history, answer, tools))
-                if len(sequence) <= self.max_length:
-                    append_turn(sequences, sequence)
-                    break
-                whole = False
+            sequence, fits = fit_turn(self.renderer, messages[:index], answer, tools, self.max_length)
+            whole &= fits
+            if sequence:
+                append_turn(sequences, sequence)
         self.shortened += bool(sequences) and not whole
         return sequences
 
+    def notes(self, rows: str) -> list[str]:
+        notes = [f"{count:,} {rows} are left out, because {why}." for why, count in self.dropped.items()]
+        if self.shortened:
+            notes.append(f"{self.shortened:,} {rows} lost turns to fit in {self.max_length:,} tokens.")
+        if self.special:
+            notes.append(
+                f"{self.special.total():,} {rows} spell out a special token, such as "
+                f"{self.special.most_common(1)[0][0]}. The student reads it as that token, not as text, "
+                "so it can end a turn early. Remove it from the data unless that is meant."
+            )
+        return notes
+
     def require_most(self) -> None:
+        if not self.rows:
+            raise Refusal("There are no rows to train on.")
         if self.dropped.total() * 2 > self.rows:
             raise Refusal(
                 f"{self.dropped.total():,} of {self.rows:,} rows cannot be trained, because "

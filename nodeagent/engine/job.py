@@ -57,13 +57,17 @@ class Job:
 
     def _work(self) -> Result:
         self.phase("Starting")
-        if isinstance(self.task.spec, TrainSpec):
-            from nodeagent.engine.train import Training
+        # These take seconds to import, during which the job should already have a phase and obey signals.
+        from nodeagent.engine import exam, memory, train
 
-            return Training(self, self.task.spec).run()
-        from nodeagent.engine.exam import sit
-
-        return sit(self, self.task.spec)
+        spec = self.task.spec
+        try:
+            return train.Training(self, spec).run() if isinstance(spec, TrainSpec) else exam.sit(self, spec)
+        except (RuntimeError, MemoryError, OSError) as error:
+            if not memory.ran_out(error):
+                raise
+            detail = f"Out of memory in the phase “{self._phase[0]}”."
+            return Result(outcome="crashed", cause="memory", detail=detail)
 
     def emit(self, event: BaseEvent) -> None:
         self._with_room(partial(self.folder.append, event))
@@ -96,6 +100,12 @@ class Job:
         for older in self.folder.saved_steps()[:-1]:
             self.folder.checkpoint(older).unlink()  # an upload in progress has its own descriptor
         self._saved_at = time.monotonic()
+
+    def damaged_checkpoint(self, step: int) -> Ending:
+        """The next attempt falls back to the one before."""
+        self.folder.checkpoint(step).unlink()
+        detail = f"The checkpoint at step {step:,} cannot be read."
+        return Ending(Result(outcome="crashed", cause="checkpoint", detail=detail, damaged_step=step))
 
     def write(self, path: Path, data: bytes) -> None:
         self._with_room(partial(write_atomically, path, data))

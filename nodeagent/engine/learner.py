@@ -1,52 +1,61 @@
 """A model with its optimiser: takes a step, measures a loss, and gives or takes all of its state."""
 
-import gc
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from nodeagent.engine import devices, lora, plan
+from nodeagent.engine import devices, lora, memory, plan
 from nodeagent.engine.examples import Sequence
-from nodeagent.engine.job import Ending, Job
+from nodeagent.engine.job import Job
 from nodeagent.engine.loss import token_losses
 from nodeagent.protocol.checkpoint import Progress, Tensors, section
-from nodeagent.protocol.messages import Result
 
-T = TypeVar("T")
 SMALLEST_PASS = 256
+HALVINGS = 24  # of the loss scale, within one step
+OUT_OF_MEMORY = (
+    "Out of memory, even with the smallest passes and gradient checkpointing. "
+    "Use a smaller student, a shorter maximum length or a machine with more memory."
+)
 
 
 class Learner:
-    def __init__(self, job: Job, model: Any, progress: Progress) -> None:
+    def __init__(self, job: Job, model: Any, progress: Progress, longest: int) -> None:
         self.job, self.model, self.progress = job, model, progress
+        self.smallest_pass = max(SMALLEST_PASS, longest)  # a pass holds at least one whole sequence
         self.parameters = lora.parameters(model)
         self.optimiser = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0)
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
         self.best: Tensors = {}
         model.train()
-        for module in model.modules():  # with dropout, how a step is split into passes would change it
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
-            if isinstance(getattr(module, "attention_dropout", None), float):
-                module.attention_dropout = 0.0
+        remove_dropout(model)
         self._set_recompute()
 
     def step(self, sequences: list[Sequence], lr: float) -> tuple[float, float]:
         """Returns the loss and the gradient norm. If either is not finite, the weights stay as they were."""
-        loss = self._within_memory(lambda: self._backward(sequences))
-        self.scaler.unscale_(self.optimiser)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).item()
-        if math.isfinite(loss + norm):
-            self.optimiser.param_groups[0]["lr"] = lr
-            self.scaler.step(self.optimiser)
-        self.scaler.update()
+        self.optimiser.param_groups[0]["lr"] = lr
+        scale = self.scaler.get_scale()
+        # fp16 finds its loss scale by overflowing. Skipping those steps would leave their examples out.
+        for _ in range(HALVINGS if self.scaler.is_enabled() else 1):
+            loss = memory.retrying(lambda: self._backward(sequences), self.economise, OUT_OF_MEMORY)
+            self.scaler.unscale_(self.optimiser)
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).item()
+            if math.isfinite(loss + norm):
+                self.scaler.step(self.optimiser)
+                self.scaler.update()
+                return loss, norm
+            self.scaler.update()
+            if not math.isfinite(loss):
+                break
+        self.scaler.update(scale)  # the scale was not to blame
         return loss, norm
 
+    @torch.no_grad()
     def measure(self, sequences: list[Sequence]) -> float:
-        with torch.no_grad():
-            return self._within_memory(lambda: self._mean_loss(sequences, lambda _: None))
+        return memory.retrying(
+            lambda: self._mean_loss(sequences, lambda _: None), self.economise, OUT_OF_MEMORY
+        )
 
     def _backward(self, sequences: list[Sequence]) -> float:
         self.optimiser.zero_grad()
@@ -63,26 +72,10 @@ class Learner:
             self.job.pulse()
         return total
 
-    def _within_memory(self, compute: Callable[[], T]) -> T:
-        while True:
-            try:
-                return compute()
-            except (RuntimeError, MemoryError) as error:
-                if not devices.is_out_of_memory(error):
-                    raise
-            gc.collect()  # out here, the traceback no longer holds the activations
-            torch.cuda.empty_cache()
-            if not self.economise():
-                detail = (
-                    "Out of memory, even with the smallest passes and gradient checkpointing. "
-                    "Use a smaller student, a shorter maximum length or a machine with more memory."
-                )
-                raise Ending(Result(outcome="failed", cause="memory", detail=detail))
-
     def economise(self) -> bool:
         """Trades speed for memory, with the same mathematics. False when nothing is left to trade."""
         progress = self.progress
-        if progress.pass_tokens > SMALLEST_PASS:
+        if progress.pass_tokens > self.smallest_pass:
             progress.pass_tokens //= 2
             self.job.log(f"Short of memory: going on with passes of {progress.pass_tokens:,} tokens.")
         elif not progress.recompute and self.model.supports_gradient_checkpointing:
@@ -95,7 +88,8 @@ class Learner:
 
     def _set_recompute(self) -> None:
         if self.progress.recompute:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(self.model, "activation_checkpointing_enable", None)  # not yet in 5.15
+            (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
 
     def tensors(self) -> Tensors:
         self.progress.scaler = self.scaler.state_dict()
@@ -126,3 +120,13 @@ class Learner:
             self.scaler.load_state_dict(self.progress.scaler)
         states = {name: torch.tensor(value) for name, value in section(tensors, "rng").items()}
         devices.restore_rng(self.model.device, states)
+
+
+def remove_dropout(model: Any) -> None:
+    """With dropout, how a step is split into passes would change it."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if "drop" in name and isinstance(value, float):
+                setattr(module, name, 0.0)

@@ -21,7 +21,8 @@ def steps_per_epoch(examples: int, recipe: Recipe) -> int:
 def total_steps(examples: int, recipe: Recipe) -> int:
     if recipe.max_steps and not recipe.epochs:
         return recipe.max_steps
-    steps = math.ceil((recipe.epochs or DEFAULT_EPOCHS) * steps_per_epoch(examples, recipe))
+    exact = (recipe.epochs or DEFAULT_EPOCHS) * steps_per_epoch(examples, recipe)
+    steps = math.ceil(exact * (1 - 1e-12))  # in floating point, 1.1 * 50 is more than 55
     return min(steps, recipe.max_steps or steps)
 
 

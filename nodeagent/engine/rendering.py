@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ PLAIN_TEMPLATE = (
 )
 MARK = "roundhouse_probe"
 QUESTION: Message = {"role": "user", "content": "?"}
+TODAY = date(2025, 1, 1)
 
 
 class Renderer:
@@ -29,12 +32,10 @@ class Renderer:
         try:
             self._chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise Refusal(
-                f"The student's tokenizer cannot be loaded. {str(error).splitlines()[0]}"
-            ) from error
+            reason = str(error).partition("\n")[0]
+            raise Refusal(f"The student's tokenizer cannot be loaded. {reason}") from error
         self.is_plain = not self._chat.chat_template
-        if self.is_plain:
-            self._chat.chat_template = PLAIN_TEMPLATE
+        self._chat.chat_template = undated(self._chat.chat_template or PLAIN_TEMPLATE)
         # transformers rebuilds some tokenizers and loses rules on the way (SmolLM2's digit splitting).
         original = folder / "tokenizer.json"
         source = original.read_text("utf-8") if original.exists() else self._chat.backend_tokenizer.to_str()
@@ -44,8 +45,16 @@ class Renderer:
         self._tokens.add_tokens([token for _, token in sorted(self._chat.added_tokens_decoder.items())])
         self.tokenizer_hash = hashlib.sha256(source.encode()).hexdigest()
         self.template_hash = hashlib.sha256(str(self._chat.chat_template).encode()).hexdigest()
+        # Given no tokenizer files, transformers makes one up that has no vocabulary.
+        if MARK not in self.decode(self.encode(MARK)):
+            raise Refusal("The student's tokenizer cannot spell a plain word. Its files may be missing.")
+        added = self._tokens.get_added_tokens_decoder()
+        self._special = [token.content for _, token in sorted(added.items()) if token.special]
         self.knows_tools = self._probe_tools()
-        self.end = self._probe_end()
+        try:
+            self.end = self._probe_end()
+        except TemplateError as error:
+            raise Refusal(f"The student's template fails on a plain question and answer: {error}") from error
         self.eos: int = self.end if self._chat.eos_token_id is None else self._chat.eos_token_id
         self.bos: int = self.eos if self._chat.bos_token_id is None else self._chat.bos_token_id
 
@@ -55,6 +64,10 @@ class Renderer:
 
     def decode(self, ids: list[int]) -> str:
         return self._tokens.decode(ids, skip_special_tokens=False)
+
+    def special_in(self, text: str) -> str:
+        """A special token that `text` spells out, if any. Every runtime reads it as that token; so do we."""
+        return next((token for token in self._special if token in text), "")
 
     def document(self, text: str) -> list[int]:
         return [self.bos, *self.encode(text), self.eos]
@@ -66,10 +79,14 @@ class Renderer:
         """The prompt that inference would build, and the answer that follows it up to its end token."""
         prompt = self._render(messages, tools, ask=True)
         whole = self._render([*messages, answer], tools, ask=False)
-        ids = self.encode(whole[len(prompt) :] if whole.startswith(prompt) else answer_text(answer))
-        if self.end in ids:
-            del ids[len(ids) - 1 - ids[::-1].index(self.end) :]
-        return self.encode(prompt), [*ids, self.end]
+        own, end = answer_text(answer), self.decode([self.end])
+        text = whole[len(prompt) :] if whole.startswith(prompt) else own
+        if text.count(end) > own.count(end):
+            text = text.rpartition(end)[0]
+        # Alone, an answer can gain a leading space; joined, its start can merge into the prompt's end.
+        asked, joined = self.encode(prompt), self.encode(prompt + text)
+        ids = joined[len(asked) :] if joined[: len(asked)] == asked else self.encode(text)
+        return asked, [*ids, self.end]
 
     def _render(self, messages: list[Message], tools: Tools, ask: bool) -> str:
         if not self.knows_tools:
@@ -77,28 +94,45 @@ class Renderer:
         return self._apply(messages, tools, ask)
 
     def _apply(self, messages: list[Message], tools: Tools, ask: bool) -> str:
-        return self._chat.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=ask, tokenize=False, enable_thinking=False
-        )
+        try:
+            return self._chat.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=ask, tokenize=False, enable_thinking=False
+            )
+        except TypeError as error:  # such as a template that adds a call's arguments to a string
+            raise TemplateError(str(error)) from error
 
     def _probe_tools(self) -> bool:
-        call = {"id": "abc123xyz", "type": "function", "function": {"name": MARK, "arguments": {}}}
+        """Whether the template writes all three: the tools on offer, a call, and its result."""
+        offered, called, result = marks = [f"{MARK}_{part}" for part in ("offered", "called", "result")]
+        function = {"name": offered, "description": "?", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "abc123xyz", "type": "function", "function": {"name": called, "arguments": {}}}
+        messages: list[Message] = [
+            QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": result, "tool_call_id": "abc123xyz"},
+        ]
         try:
-            calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-            return MARK in self._apply([QUESTION, calling], None, ask=False)
+            text = self._apply(messages, [{"type": "function", "function": function}], ask=False)
         except TemplateError:
             return False
+        return all(mark in text for mark in marks)
 
     def _probe_end(self) -> int:
         """The token that closes an answer in this template, which need not be the tokenizer's EOS."""
-        tail = self._apply([QUESTION, {"role": "assistant", "content": MARK}], None, False).rpartition(MARK)[
-            2
-        ]
+        text = self._apply([QUESTION, {"role": "assistant", "content": MARK}], None, ask=False)
+        tail = text.rpartition(MARK)[2]
         added = self._tokens.get_added_tokens_decoder()
         end = next((i for i in self.encode(tail) if i in added and added[i].content.strip()), None)
         if end is None and self._chat.eos_token_id is None:
             raise Refusal("The student has no token that ends an answer, so it could never learn to stop.")
         return self._chat.eos_token_id if end is None else end
+
+
+def undated(template: Any) -> Any:
+    """Some templates write today's date, so a resumed round or a later sitting would see other tokens."""
+    if isinstance(template, dict):
+        return {name: undated(each) for name, each in template.items()}
+    return re.sub(r"strftime_now\(['\"](.*?)['\"]\)", lambda call: repr(TODAY.strftime(call[1])), template)
 
 
 def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:

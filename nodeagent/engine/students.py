@@ -1,6 +1,7 @@
 """Finds a student's files, pins their revision, and loads the model."""
 
 import hashlib
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils import tqdm as hub_tqdm
+from safetensors import SafetensorError
 
-from nodeagent.engine import devices
-from nodeagent.engine.job import Ending, Job
+from nodeagent.engine import devices, memory
+from nodeagent.engine.job import DISK_FULL, Ending, Job
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Loaded
 from nodeagent.protocol.messages import Result
@@ -22,6 +24,8 @@ from nodeagent.protocol.specs import Student
 # No pickles and no code. Mistral's repositories hold the same weights a second time as "consolidated".
 WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 UNWANTED = ["*/*", "consolidated*"]
+# Of a row's length. In SmolLM2, unused tokens are under 0.01 from a twin, and rarely used ones over 0.1.
+TWIN_DISTANCE = 0.03
 
 
 def digest(paths: Iterable[Path]) -> str:
@@ -62,26 +66,47 @@ def download(job: Job, student: Student) -> Path:
                 tqdm_class=download_bar(job),
             )
         )
-    except HfHubHTTPError as error:
-        if error.response.status_code not in (401, 403, 404):
+    except Exception as error:  # which HTTP library's errors come through depends on the version
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise
-        raise Refusal(
-            f"The model hub refuses {student.id}. Check the name; for a gated or private model, "
-            "set HF_TOKEN on the machine before it joins."
-        ) from error
+        if is_refusal(error) or is_refusal(error.__cause__):
+            raise Refusal(
+                f"The model hub refuses {student.id}. Check the name and the revision; for a gated or "
+                "private model, set HF_TOKEN on the machine before it joins."
+            ) from error
+        reason = first_line(error.__cause__ or error)
+        detail = (
+            f"{student.id} could not be fetched from the model hub. Check the machine's network. {reason}"
+        )
+        raise Ending(Result(outcome="crashed", cause="download", detail=detail)) from error
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (401, 403, 404)
+    return isinstance(error, HFValidationError)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def download_bar(job: Job) -> type:
+    """huggingface_hub feeds two bars with the same bytes, as received and as written. Either may lead."""
+    lock, furthest = threading.Lock(), 0
+
     class Bar(hub_tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.counts_bytes, self.fetched = kwargs.get("unit") == "B", 0
             super().__init__(*args, **kwargs | {"disable": True})
 
         def update(self, n: float | None = 1) -> None:
-            if self.counts_bytes and n:
-                self.fetched += int(n)
-                total = max(int(self.total or 0), self.fetched)
-                job.phase("Fetching the student", self.fetched, total, "bytes")
+            nonlocal furthest
+            with lock:
+                self.fetched += int(n or 0)
+                if self.counts_bytes and self.fetched > furthest:
+                    furthest = self.fetched
+                    job.phase("Fetching the student", furthest, max(int(self.total or 0), furthest), "bytes")
 
     return Bar
 
@@ -99,13 +124,12 @@ def load(job: Job, folder: Path, revision: str, device: torch.device) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except torch.OutOfMemoryError as error:
-        detail = "Out of memory while loading the student."
-        raise Ending(Result(outcome="crashed", cause="memory", detail=detail)) from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
+        if memory.ran_out(error):
+            raise MemoryError from error
         raise Refusal(
             "The student cannot be loaded. It must be a causal language model that transformers knows, "
-            f"with safetensors weights. {str(error).splitlines()[0]}"
+            f"with safetensors weights. {first_line(error)}"
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise Refusal(f"The student's files lack {len(missing)} of its weights, such as {missing[0]}.")
@@ -117,3 +141,13 @@ def load(job: Job, folder: Path, revision: str, device: torch.device) -> Any:
 
 def context_length(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
+
+
+@torch.no_grad()
+def cannot_say(model: Any, token: int) -> bool:
+    """Tokens that pretraining never saw end up with the same row in the head. LoRA leaves the head as it
+    is, so no adapter can make one of them likelier than its twins."""
+    head = model.get_output_embeddings().weight
+    row = head[token].float()
+    distances = torch.cat([(part.float() - row).norm(dim=1) for part in head.split(4096)])
+    return int((distances <= TWIN_DISTANCE * row.norm()).sum()) > 1

@@ -1,6 +1,7 @@
 """A `train` job, from the student's files to the packed adapter."""
 
 import math
+import re
 import time
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from nodeagent.protocol.rows import load_lines
 from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
 
 NON_FINITE_STEPS = 5
-OVERFLOW_STEPS = 30  # fp16 finds its loss scale by overflowing, once for each halving
+PROBE_TOKENS = 16
 LOG_SECONDS = 2
 
 
@@ -30,9 +31,7 @@ class Training:
         self.job, self.spec, self.recipe = job, spec, spec.recipe
         self.device = devices.claim(job.task.device)
         saved = newest_checkpoint(job)
-        # A student that the hub could not pin is pinned by the first machine, through its checkpoint.
-        pinned = saved[0].identity.revision if saved else spec.student.revision
-        folder, revision = students.locate(job, Student(id=spec.student.id, revision=pinned))
+        folder, revision = students.locate(job, pinned(spec.student, saved[0].identity if saved else None))
         renderer = Renderer(folder)
         identity = Identity(
             student=spec.student.id,
@@ -49,6 +48,11 @@ class Training:
         model = students.load(job, folder, revision, self.device)
         length = min(spec.recipe.max_length, students.context_length(model))
         self._read_data(renderer, length, model.get_input_embeddings().num_embeddings)
+        if students.cannot_say(model, renderer.end):
+            job.log(
+                f"The student's template ends answers with {renderer.decode([renderer.end])}, a token that "
+                "the student never learned, so it may not learn to stop. Prefer its instruct version."
+            )
         torch.manual_seed(spec.recipe.seed)
         start = job.folder.inputs / ADAPTER
         model = lora.attach_saved(model, start) if start.exists() else lora.attach(model, spec.recipe.rank)
@@ -58,7 +62,8 @@ class Training:
         self.progress = saved[0].progress if saved else fresh
         config = lora.saved_config(model, Student(id=spec.student.id, revision=revision))
         self.header = Header(identity=identity, progress=self.progress, adapter_config=config)
-        self.learner = Learner(job, model, self.progress)
+        longest = max(len(s) for sequences in (*self.examples, self.validation) for s in sequences)
+        self.learner = Learner(job, model, self.progress, longest)
         if saved:
             self.learner.restore(saved[1])
             job.log(f"Continuing from the checkpoint at step {self.progress.step:,}.")
@@ -85,7 +90,8 @@ class Training:
         job = self.job
         encoder, self.examples = read(job.folder.inputs / TRAIN_ROWS)
         encoder.require_most()
-        self.validation = [s for example in read(job.folder.inputs / VALIDATION_ROWS)[1] for s in example]
+        validator, held_back = read(job.folder.inputs / VALIDATION_ROWS)
+        self.validation = [sequence for example in held_back for sequence in example]
         preview = encoder.preview(self.examples)
         preview.text = (
             f"{len(self.examples):,} examples have {preview.tokens:,} tokens, "
@@ -94,10 +100,8 @@ class Training:
         job.emit(preview)
         if renderer.is_plain:
             job.log("The student has no chat template, so conversations use the plain format.")
-        if encoder.shortened:
-            job.log(f"{encoder.shortened:,} rows lost turns to fit in {length:,} tokens.")
-        for reason, count in encoder.dropped.items():
-            job.log(f"{count:,} rows are left out, because {reason}.")
+        for note in encoder.notes("rows") + validator.notes("validation rows"):
+            job.log(note)
 
     def run(self) -> Result:
         job, progress = self.job, self.progress
@@ -114,7 +118,7 @@ class Training:
             if job.checkpoint_due() and progress.step < progress.steps:
                 self._save()
                 saved_step = progress.step
-        if self.bad_steps and progress.best_step is None:
+        if self.bad_steps == progress.step or (progress.best_step is None and not self._weights_work()):
             raise self._diverged()
         job.phase("Saving the adapter")
         job.write(job.folder.outputs / ADAPTER, adapter.pack(self.header, self.learner.tensors()))
@@ -140,15 +144,21 @@ class Training:
         self.bad_steps = 0 if math.isfinite(loss + norm) else self.bad_steps + 1
         if self.bad_steps:
             self.job.log(f"Step {step:,} is skipped: its loss or gradient is not finite.")
-        overflow = self.learner.scaler.is_enabled() and math.isfinite(loss)
-        if self.bad_steps >= (OVERFLOW_STEPS if overflow else NON_FINITE_STEPS):
+        if self.bad_steps >= NON_FINITE_STEPS:
             raise self._diverged()
+
+    def _weights_work(self) -> bool:
+        """A step's loss speaks for the weights before it, so the step that ruins them looks healthy."""
+        ids = self.examples[0][0].ids[:PROBE_TOKENS].tolist()
+        return math.isfinite(self.learner.measure([Sequence.of(ids[:1], ids[1:])]))
 
     def _diverged(self) -> Ending:
         detail = (
-            f"The loss was not finite for {self.bad_steps} steps in a row, to step {self.progress.step:,}. "
+            f"The loss or its gradient is no longer finite at step {self.progress.step:,}. "
             "Start a round with a lower learning rate."
         )
+        if self.learner.scaler.is_enabled():
+            detail += f" {devices.FP16_ADVICE}"
         return Ending(Result(outcome="failed", cause="non_finite", detail=detail))
 
     @property
@@ -210,20 +220,23 @@ class Training:
         )
 
     def _save(self) -> None:
-        if not self.bad_steps:  # weights that give no finite loss must not displace the last good ones
+        # Weights that give no finite loss must not displace the last good ones.
+        if not self.bad_steps and self._weights_work():
             tensors = self.learner.tensors()
             self.job.save_checkpoint(self.progress.step, checkpoint.dump(self.header, tensors))
+
+
+def pinned(student: Student, saved: Identity | None) -> Student:
+    """A student that the hub could not pin is pinned by the first machine, through its checkpoint."""
+    if saved and saved.student == student.id and not re.fullmatch("[0-9a-f]{40,}", student.revision):
+        return Student(id=student.id, revision=saved.revision)
+    return student
 
 
 def newest_checkpoint(job: Job) -> tuple[Header, Tensors] | None:
     if not (steps := job.folder.saved_steps()):
         return None
-    path = job.folder.checkpoint(steps[-1])
     try:
-        return checkpoint.load(path)
-    except (SafetensorError, ValueError) as error:
-        path.unlink()
-        detail = f"The checkpoint at step {steps[-1]:,} cannot be read."
-        raise Ending(
-            Result(outcome="crashed", cause="checkpoint", detail=detail, damaged_step=steps[-1])
-        ) from error
+        return checkpoint.load(job.folder.checkpoint(steps[-1]))
+    except (SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise job.damaged_checkpoint(steps[-1]) from error
