@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 RESAMPLES = 2000
-CELLS = 2**16  # resampled at once; all together, an exam of 10,000 groups would take 400 MB
+CELLS = 2**13  # resampled at once; all together, an exam of 10,000 groups would take 400 MB
 POWER = 0.8
 
 
