@@ -24,8 +24,8 @@ from nodeagent.protocol.specs import Student
 # No pickles and no code. Mistral's repositories hold the same weights a second time as "consolidated".
 WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 UNWANTED = ["*/*", "consolidated*"]
-# Of a row's length. In SmolLM2, unused tokens are under 0.01 from a twin, and rarely used ones over 0.1.
-TWIN_DISTANCE = 0.03
+# Of a row's length. SmolLM2-135M's end token is 0.014 from a twin; after instruction tuning, 0.14.
+TWIN_DISTANCE = 0.05
 
 
 def digest(paths: Iterable[Path]) -> str:
