@@ -112,7 +112,7 @@ class Chaos:
 
 
 def corrupt_newest_checkpoint(hub):
-    """Flips one bit of a weight, which leaves the file readable. Returns its step, and the one before."""
+    """Flips one bit of a weight, which leaves the file readable. Returns its step and the one before."""
     rows = hub.sql(
         "select step, path from machines_jobfile join machines_storedfile on file_id = machines_storedfile.id "
         "where role = 'checkpoint' order by step desc"

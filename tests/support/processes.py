@@ -23,7 +23,7 @@ def wait_for(check, what="", seconds=PATIENCE):
     give_up = time.monotonic() + seconds
     while not (found := check()):
         assert time.monotonic() < give_up, f"Gave up waiting for {what or check.__code__}"
-        time.sleep(0.1)
+        time.sleep(0.3)
     return found
 
 
@@ -31,6 +31,14 @@ def environment(**more):
     own = {k: v for k, v in os.environ.items() if not k.startswith(("ROUNDHOUSE_", "DJANGO_"))}
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     return own | {"PATH": path, "OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in more.items()}
+
+
+def stand_in(folder, name, script):
+    """Puts a shell script in a program's place, and returns a PATH that finds it."""
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    return f"{folder}{os.pathsep}{environment()['PATH']}"
 
 
 def is_running(process):

@@ -1,4 +1,4 @@
-"""A loopback proxy between machines and the hub, which can lose the network and overhears acknowledgements."""
+"""A loopback proxy before the hub. It can lose the network, and overhears acknowledgements."""
 
 import re
 import socket

@@ -36,7 +36,7 @@ class Status:
 def status_of(train: Job, sittings: list[Job]) -> Status:
     if train.state != State.DONE:
         return training_status(train)
-    for state in (State.RUNNING, State.QUEUED, State.CANCELLED, State.FAILED, State.STOPPED):
+    for state in (State.CANCELLED, State.RUNNING, State.QUEUED, State.FAILED, State.STOPPED):
         if job := next((job for job in sittings if job.state == state), None):
             return sitting_status(job)
     if not all(job.handled for job in (train, *sittings)):

@@ -42,7 +42,10 @@ def serve(
     """Run the hub: pages, API, sockets and background work, in one process."""
     start_django()
     from webapp.server.serving import Serving
+    from webapp.server.tunnel import find_program
 
+    if tunnel:
+        find_program()
     serving = Serving(host, port)
 
     def once_up() -> None:

@@ -2,7 +2,7 @@
 
 import threading
 
-from celery.beat import EmbeddedService
+from celery.beat import EmbeddedService, Scheduler
 
 from machines import chores
 from machines.fleet import presence
@@ -25,5 +25,5 @@ class EmbeddedServer(BoundedServer):
             without_gossip=True,
         )
         threading.Thread(target=worker.start, name="celery", daemon=True).start()
-        EmbeddedService(app, max_interval=1, thread=True).start()
+        EmbeddedService(app, max_interval=1, thread=True, scheduler_cls=Scheduler).start()
         super().run()

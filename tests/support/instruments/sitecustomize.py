@@ -1,4 +1,4 @@
-"""Lets a test slow an engine down, or hold it in the middle of a save, with no switch for that in the product.
+"""Lets a test slow an engine down, or hold it in a save, with no switch for that in the product.
 
 It is on the PYTHONPATH of test machines, and obeys files in the folder that TEST_CONTROLS names.
 """

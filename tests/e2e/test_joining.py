@@ -1,0 +1,118 @@
+"""The node script, as its line runs it."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import nodeagent
+from tests.support.processes import Node, stand_in, wait_for
+
+SITE_PACKAGES = Path(pytest.__file__).parent.parent
+
+
+def host_without(package, folder):
+    """A Python that has all of this one's packages but one."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    [packages] = folder.glob("lib/*/site-packages")
+    for entry in SITE_PACKAGES.iterdir():
+        if not entry.name.startswith(package) and entry.suffix != ".pth":
+            (packages / entry.name).symlink_to(entry)
+    return packages
+
+
+def wheel_of(package, folder):
+    folder.mkdir()
+    [info] = SITE_PACKAGES.glob(f"{package}-*.dist-info")
+    with zipfile.ZipFile(folder / f"{info.stem}-py3-none-any.whl", "w") as wheel:
+        for path in [*(SITE_PACKAGES / package).rglob("*.py"), info / "METADATA", info / "RECORD"]:
+            wheel.write(path, path.relative_to(SITE_PACKAGES))
+        wheel.writestr(f"{info.name}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    return folder
+
+
+def test_what_is_missing_goes_into_the_overlay_and_never_into_the_host(hub, tmp_path):
+    packages, offline = (
+        host_without("peft", tmp_path / "host"),
+        {"PIP_NO_INDEX": 1, "PIP_CONFIG_FILE": os.devnull},
+    )
+    before = sorted(packages.iterdir())
+    node = hub.join("bare", PATH=f"{tmp_path}/host/bin{os.pathsep}{os.defpath}", PIP_FIND_LINKS="", **offline)
+    assert node.status() == 1
+    assert node.output.splitlines()[-1].startswith("Installing peft failed: ERROR: No matching distribution")
+
+    node.env["PIP_FIND_LINKS"] = str(wheel_of("peft", tmp_path / "wheels"))
+    node.start()  # the code is spent, and the saved token makes it the same machine
+    node.wait_until_connected()
+    assert sorted(packages.iterdir()) == before
+    installed = {
+        path.name.partition("-")[0] for path in node.home.glob("*/overlay-*/lib/*/site-packages/*.dist-info")
+    }
+    assert "peft" in installed and "torch" not in installed
+    [machine] = hub.json("machines", "list")
+    log = [line["text"] for line in hub.api("GET", f"machines/{machine['id']}/log")]
+    assert any(text.startswith("Installing peft into") for text in log) and "peft" in machine["versions"]
+
+    second = Node(hub, "twin", node.line.replace(node.proxy.url, hub.url), home=node.home)
+    assert second.status() == 1 and "already running" in second.output
+
+
+def test_a_bad_code_and_an_absent_hub_each_give_one_sentence(hub):
+    expired = Node(hub, "late", hub.json("machines", "join", "--hours", 1e-9)["line"])
+    assert expired.status() == 3
+    assert expired.output == "This join code has expired. Mint a new one on the hub's Machines page.\n"
+
+    expired.proxy.close()
+    again = subprocess.run(
+        ["python3", "roundhouse-node.py"], cwd=expired.folder, env=expired.env, capture_output=True
+    )
+    assert again.returncode == 1
+    assert again.stderr.startswith(b"Cannot reach the hub at") and again.stderr.count(b"\n") == 1
+    expired.start()
+    assert expired.status() != 0 and len(expired.output.splitlines()) == 1
+
+
+def test_an_agent_updates_itself_and_a_rented_machine_leaves_when_idle(hub, tmp_path):
+    node = hub.join("box").wait_until_connected()
+    shutil.copytree(Path(nodeagent.__file__).parent, tmp_path / "newer" / "nodeagent")
+    (tmp_path / "newer" / "nodeagent" / "novelty.py").write_text("")
+    hub.server.kill()
+    hub.env["PYTHONPATH"] = str(tmp_path / "newer")
+    hub.start()
+    wait_for(lambda: "updates itself" in node.output and node.output.count("Connected to") == 3)
+    assert list(node.home.glob("*/agent-*/nodeagent/novelty.py"))
+    served = hub.client.http.get(
+        "node/agent.zip", headers={"Authorization": f"Bearer {token_of(node)}"}
+    ).content
+    wait_for(lambda: hub.sql("select agent from machines_machine") == [(hashlib.sha256(served).hexdigest(),)])
+
+    rented = hub.join("rented", "colab", flags="--idle-minutes 0.02")
+    assert rented.status() == 0 and "Nothing to do" in rented.output
+    assert node.process.poll() is None
+
+
+def token_of(node):
+    return next(node.home.glob("*/token")).read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The unit is systemd's")
+def test_one_flag_installs_a_service_whose_command_starts_the_machine(hub, tmp_path):
+    path = stand_in(tmp_path / "bin", "systemctl", f'echo "$@" >> {tmp_path}/systemctl.txt')
+    node = hub.join("desk", flags="--service", PATH=path, XDG_CONFIG_HOME=tmp_path / "config")
+    assert node.status() == 0
+    [unit] = (tmp_path / "config/systemd/user").iterdir()
+    assert f"--user enable --now {unit.stem}" in (tmp_path / "systemctl.txt").read_text()
+    assert token_of(node) not in unit.read_text() and "rhj_" not in unit.read_text()
+    settings = [line.partition("=") for line in unit.read_text().splitlines()]
+    assert f"ROUNDHOUSE_NODE_HOME={node.home}" in [
+        json.loads(v) for k, _, v in settings if k == "Environment"
+    ]
+    node.line = "exec " + next(value for key, _, value in settings if key == "ExecStart")
+    node.start()
+    node.wait_until_connected()
