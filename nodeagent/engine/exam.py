@@ -9,7 +9,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
-from nodeagent.engine import devices, lora, memory, plan, students
+from nodeagent.engine import devices, lora, memory, plan, prefix, students
 from nodeagent.engine.examples import Encoder, Sequence, fit_turn, windows
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.loss import token_losses
@@ -124,7 +124,11 @@ class Sitter:
 
     def groups(self, questions: list[Question]) -> list[list[Question]]:
         # Answering makes logits for one position of each row, so it has room for more than a pass.
-        return plan.passes(questions, len, 2 * self.pass_tokens)
+        shared = self._shared(questions)
+        return plan.passes(questions, lambda each: prefix.cost(len(each), shared), 2 * self.pass_tokens)
+
+    def _shared(self, questions: list[Question]) -> int:
+        return prefix.length(self.model, (each for question in questions for each in question.reference))
 
     def answer(self, questions: list[Question]) -> list[Answer]:
         def economise() -> bool:
@@ -143,17 +147,18 @@ class Sitter:
     def _answer(self, questions: list[Question]) -> list[Answer]:
         answers = {q.row: Answer(row=q.row, stopped=bool(q.reference)) for q in questions}
         asked = [question for question in questions if question.prompt]
-        for question, ids in zip(asked, self._generate([q.prompt for q in asked]), strict=True):
+        shared = self._shared(questions)
+        for question, ids in zip(asked, self._generate([q.prompt for q in asked], shared), strict=True):
             answer = answers[question.row]
             answer.text, answer.stopped, answer.tokens = self._cut(ids)
-        self._weigh(questions, answers)
+        self._weigh(questions, answers, shared)
         return list(answers.values())
 
-    def _weigh(self, questions: list[Question], answers: dict[int, Answer]) -> None:
+    def _weigh(self, questions: list[Question], answers: dict[int, Answer], shared: int) -> None:
         parts = [(answers[q.row], sequence) for q in questions for sequence in q.reference]
-        for group in plan.passes(parts, lambda part: len(part[1]), self.pass_tokens):
+        for group in plan.passes(parts, lambda part: prefix.cost(len(part[1]), shared), self.pass_tokens):
             counts = [int(sequence.trained.sum()) for _, sequence in group]
-            losses = token_losses(self.model, [sequence for _, sequence in group]).split(counts)
+            losses = token_losses(self.model, [sequence for _, sequence in group], shared).split(counts)
             for (answer, _), loss in zip(group, losses, strict=True):
                 answer.nats = (answer.nats or 0) + loss.sum().item()
                 answer.reference_tokens += len(loss)
@@ -168,7 +173,7 @@ class Sitter:
             detail += f" {devices.FP16_ADVICE}"
         return Ending(Result(outcome="failed", cause="non_finite", detail=detail))
 
-    def _generate(self, prompts: list[list[int]]) -> list[list[int]]:
+    def _generate(self, prompts: list[list[int]], shared: int = 0) -> list[list[int]]:
         if not prompts:
             return []
         width, device = max(map(len, prompts)), self.model.device
@@ -176,15 +181,23 @@ class Sitter:
         room = min(self.spec.answer_limit + 1, self.context - width)
         if room <= self.spec.answer_limit and min(map(len, prompts)) < width:
             return [self._generate([prompt])[0] for prompt in prompts]
-        ids = torch.tensor([[self.renderer.end] * (width - len(p)) + p for p in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+
+        def padded(row: list[int], filler: int) -> list[int]:
+            return row[:shared] + [filler] * (width - len(row)) + row[shared:]
+
+        ids = torch.tensor([padded(prompt, self.renderer.end) for prompt in prompts], device=device)
+        mask = torch.tensor([padded([1] * len(prompt), 0) for prompt in prompts], device=device)
 
         def past_limit(sofar: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             self.job.pulse()
             return torch.tensor([self._too_long(row) for row in sofar[:, width:].tolist()], device=device)
 
         out = self.model.generate(
-            input_ids=ids, attention_mask=mask, max_new_tokens=room, stopping_criteria=[past_limit]
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=room,
+            stopping_criteria=[past_limit],
+            **prefix.cached(self.model, ids, shared),
         )
         return out[:, width:].tolist()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nodeagent.engine import devices, lora, memory, plan
+from nodeagent.engine import devices, lora, memory, plan, prefix
 from nodeagent.engine.examples import Sequence
 from nodeagent.engine.job import Job
 from nodeagent.engine.loss import token_losses
@@ -65,8 +65,12 @@ class Learner:
         # Dividing by the tokens of the whole step makes its passes add up to one large batch.
         tokens = sum(int(sequence.trained.sum()) for sequence in sequences)
         total = 0.0
-        for group in plan.passes(sequences, len, self.progress.pass_tokens):
-            share = token_losses(self.model, group).sum() / tokens
+        # Gradient checkpointing keeps no keys and values to share.
+        shared = 0 if self.progress.recompute else prefix.length(self.model, sequences)
+        for group in plan.passes(
+            sequences, lambda each: prefix.cost(len(each), shared), self.progress.pass_tokens
+        ):
+            share = token_losses(self.model, group, shared).sum() / tokens
             use(share)
             total += share.item()
             self.job.pulse()
