@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from pydantic import BaseModel
 from nodeagent import link
 from nodeagent.agent import Agent, Exit
 from nodeagent.client import Client
+from nodeagent.lifetime import on_leave_signals
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import cut_line
 from nodeagent.protocol.folder import write_atomically
@@ -54,9 +54,7 @@ def main(home: Path) -> int:
     logging.raiseExceptions = False  # a closed terminal must not stop the work
     logger.setLevel(logging.INFO)
     logger.addHandler(ToHub(agent))
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-            signal.signal(number, lambda *_: setattr(agent, "signalled", True))
+    on_leave_signals(lambda: setattr(agent, "signalled", True))
 
     agent.recover()
     threading.Thread(target=link.keep_connected, args=[agent], daemon=True).start()

@@ -114,7 +114,7 @@ def explain(needs: Needs, hosts: list[Host]) -> tuple[str, str]:
     if not hosts:
         missing = f"No machine is named {needs.machine}" if needs.machine else "No machine has joined yet"
         return "no_machine", f"{missing}."
-    reasons, busy = [], False
+    reasons, busy = [], any(host.away in ("joining", "updating") for host in hosts)
     for host in sorted(hosts, key=lambda host: bool(host.away)):
         best_first = sorted(host.slots, key=lambda slot: (slot.gpu, slot.free_mib), reverse=True)
         own = [obstacle(needs, host, slot) for slot in best_first]

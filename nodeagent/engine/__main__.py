@@ -8,8 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
-from nodeagent.children import die_with_parent
 from nodeagent.engine.job import Job
+from nodeagent.lifetime import die_with_parent
 from nodeagent.protocol.folder import JobFolder
 
 

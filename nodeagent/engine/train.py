@@ -197,8 +197,8 @@ class Training:
         if time.monotonic() - self.logged_at >= LOG_SECONDS or step == steps:
             self.logged_at = time.monotonic()
             event.text = (
-                f"step {step:,}/{steps:,}  loss {loss:.4f}  lr {lr:.2e}  grad norm {norm:.2f}  "
-                f"{event.tokens_per_second:,.0f} tokens/s"
+                f"step {step:,}/{steps:,}  loss {loss:.4f}  lr {lr:.1e}  grad {norm:.2f}  "
+                f"{event.tokens_per_second:,.0f} tok/s"
             )
         self.job.emit(event)
 

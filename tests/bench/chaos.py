@@ -1,4 +1,4 @@
-"""python -m tests.bench.chaos [--faults 100] [--seed 1]: one round through many faults, against an unbroken one."""
+"""python -m tests.bench.chaos [--faults 100] [--seed 1]: one round through many faults."""
 
 import argparse
 import io
@@ -43,9 +43,8 @@ def main():
         print(f"{count:4} {name.replace('_', ' ')}")
     print(f"{len(round['attempts'])} attempts on {len({a['machine'] for a in round['attempts']})} machines")
     print(f"{steps} steps, {taken - steps} reported twice, {(time.monotonic() - began) / 60:.0f} minutes")
-    print(
-        f"adapter {weights[:16]}, unbroken {expected[:16]}: {'identical' if weights == expected else 'DIFFERENT'}"
-    )
+    word = "identical" if weights == expected else "DIFFERENT"
+    print(f"adapter {weights[:16]}, unbroken {expected[:16]}: {word}")
     return int(weights != expected)
 
 

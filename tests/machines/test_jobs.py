@@ -226,3 +226,12 @@ def test_the_sweep_does_what_lost_messages_did_not(owner, monkeypatch):
     assert owner.round(round)["phase"] == "Preparing the data"
     tasks.sweep()
     assert Job.objects.get().ready
+
+
+def test_the_sittings_of_a_round_that_trained_on_a_gpu_wait_for_it(owner):
+    card, laptop = StandIn(owner, "card", [gpu()]), StandIn(owner, "laptop")
+    owner.train()
+    card.take()
+    card.finish_training()
+    assert not laptop.take()
+    assert card.take().job.kind == "exam"

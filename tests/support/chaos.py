@@ -114,7 +114,7 @@ class Chaos:
 def corrupt_newest_checkpoint(hub):
     """Flips one bit of a weight, which leaves the file readable. Returns its step and the one before."""
     rows = hub.sql(
-        "select step, path from machines_jobfile join machines_storedfile on file_id = machines_storedfile.id "
+        "select step, path from machines_jobfile join machines_storedfile f on file_id = f.id "
         "where role = 'checkpoint' order by step desc"
     )
     path = hub.home / "files" / rows[0][1]

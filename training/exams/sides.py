@@ -140,7 +140,8 @@ def from_file(
     rows = index_of([source])
     chosen = np.isin(rows.group, splits.draw(rows, wish.groups or MOST_FILE_GROUPS))
     if not chosen.all():
-        notes.append(f"The exam takes {chosen.sum():,} of the {len(rows):,} rows in {source}.")
+        taken, groups = len(np.unique(rows.group[chosen])), len(np.unique(rows.group))
+        notes.append(f"The exam takes {taken:,} of the {groups:,} groups in {source}.")
     if earlier := int(rows.where(chosen).touch(ledger.trained).sum()):
         notes.append(
             f"{earlier:,} of the exam's rows were on the training side until now. "

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from django.db import transaction
 
 from machines.jobs import moves
+from machines.jobs.placement import Needs
 from machines.models import Job, StoredFile
 from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, ExamSpec, Student
 from training import students
@@ -26,7 +27,6 @@ class Model:
     parameters: int | None
     system: str
     adapter: StoredFile | None = None
-    machine: str = ""
 
     def key(self, exam: Exam, runtime: str = "transformers") -> str:
         parts = [
@@ -69,7 +69,8 @@ def of_live(project: Project) -> Sitting | None:
 
 
 @transaction.atomic
-def ensure(exam: Exam, model: Model) -> Sitting:
+def ensure(exam: Exam, model: Model, near: Job | None = None) -> Sitting:
+    """A new sitting goes where `near` was to go: to the same named machine, or to a GPU."""
     project = Project.objects.select_for_update().get(pk=exam.project_id)
     if sitting := existing(exam, model):
         if sitting.job.state != Job.State.CANCELLED:
@@ -96,7 +97,10 @@ def ensure(exam: Exam, model: Model) -> Sitting:
         answer_limit=exam.answer_limit,
     )
     needs = students.needs(model.parameters, min(exam.longest_row // 3, 1024))
-    needs.machine = model.machine
+    if near:
+        needs = needs.model_copy(
+            update=Needs(**near.needs).model_dump(include={"machine", "began_on_gpu", "allow_cpu"})
+        )
     inputs = {EXAM_ROWS: exam.file} | ({ADAPTER: model.adapter} if model.adapter else {})
     moves.release(job.pk, spec.model_dump(), needs, inputs)
     return sitting

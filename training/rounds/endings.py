@@ -1,7 +1,5 @@
 """What follows when one of a round's jobs ends. Each handler may run again, and then changes nothing."""
 
-from dataclasses import replace
-
 from django.db import transaction
 from safetensors import SafetensorError
 
@@ -61,10 +59,8 @@ def examine(round: Round) -> None:
     """Has the adapter sit the round's exam, beside what it must beat."""
     assert round.exam
     with transaction.atomic():
-        for name, model in (("baseline", sittings.rival(round)), ("sitting", sittings.of_round(round))):
-            setattr(
-                round, name, sittings.ensure(round.exam, replace(model, machine=round.options["machine"]))
-            )
+        round.baseline = sittings.ensure(round.exam, sittings.rival(round), near=round.job)
+        round.sitting = sittings.ensure(round.exam, sittings.of_round(round), near=round.job)
         round.save(update_fields=["baseline", "sitting"])
         wake.job(round.job_id)
     note_verdict(Round.objects.get(pk=round.pk))

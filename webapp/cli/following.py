@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Document = dict[str, Any]
 UNFINISHED = ("queued", "running")
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 
 
 def follow_round(client: "Client", round: Document, cursor: str = "") -> Document:

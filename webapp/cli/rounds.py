@@ -77,6 +77,10 @@ def stop(id: Id, as_json: AsJson = False) -> None:
             time.sleep(POLL_SECONDS)
             round = patient(hub()).call("GET", f"rounds/{id}")
     conclude_round(hub(), round, False, as_json)
+    if round["state"] in UNFINISHED:
+        raise output.AfterOutput(
+            "Training finished first, so the round goes on to its exam. Stop it again to end that."
+        )
 
 
 @app.command()

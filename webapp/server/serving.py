@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from webapp.server.embedded import EmbeddedServer  # isort: skip  (before anythi
 from django.conf import settings
 from django.db import connection
 
+from nodeagent.lifetime import on_leave_signals
 from nodeagent.protocol.errors import Refusal
 from webapp.accounts import first_account
 from webapp.accounts.models import Hub, User
@@ -58,8 +58,7 @@ class Serving:
             signal_handlers=False,
             ready_callable=lambda: threading.Thread(target=self._beside, args=[then], daemon=True).start(),
         )
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: threading.Thread(target=self.stop, args=[0]).start())
+        on_leave_signals(lambda: threading.Thread(target=self.stop, args=[0]).start())
         server.run()
         self.stop(1)
         os._exit(1)

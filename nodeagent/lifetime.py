@@ -1,4 +1,4 @@
-"""Keeps a child process from outliving its parent, even a parent that got SIGKILL."""
+"""How our processes come to end: by a signal to leave, or with a parent, even one that got SIGKILL."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 PR_SET_PDEATHSIG = 1
 
@@ -22,3 +23,9 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def on_leave_signals(leave: Callable[[], None]) -> None:
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup means it
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+        signal.signal(number, lambda *_: leave())
