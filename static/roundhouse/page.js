@@ -15,6 +15,13 @@ addEventListener("click", async (event) => {
   }
 });
 
+// Enter in a field of the shared form would press the page's first button, whichever that is.
+addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !event.target.matches("input[form=act]")) return;
+  event.preventDefault();
+  event.target.closest(".row").querySelector("button").click();
+});
+
 async function refresh() {
   if (!document.querySelector("[data-live]")) return;
   const response = await fetch(location.href);
