@@ -1,5 +1,7 @@
 """Template filters for numbers and turns. Each number has its unit, and what is unknown is a dash."""
 
+import re
+
 from django import template
 from django.forms import BoundField
 
@@ -30,6 +32,12 @@ def score(value: units.Amount, exam: Exam | None) -> str:
 def any_filled(fields: list[BoundField]) -> bool:
     """Whether a folded part of a form has something that its reader should see."""
     return any(field.value() or field.errors for field in fields)
+
+
+@register.filter
+def without_flags(sentence: str) -> str:
+    """For a sentence that also serves the command line, shown beside the form that stands for its flags."""
+    return re.sub(r" \(--[a-z, -]+\)", "", sentence)
 
 
 @register.filter

@@ -129,7 +129,8 @@ TIME_ZONE = env.str("ROUNDHOUSE_TIME_ZONE", "UTC")
 UNFOLD = {
     "SITE_TITLE": "Roundhouse",
     "SITE_HEADER": "Roundhouse",
-    "SITE_SYMBOL": "train",
+    "SITE_ICON": f"{STATIC_URL}roundhouse/icon.svg",
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}roundhouse/icon.svg"}],
     "SHOW_HISTORY": False,
 }
 

@@ -77,7 +77,7 @@ export class Log {
     return lines.filter((line) => !this.seen.has(line.id)).map((line) => {
       this.seen.add(line.id);
       const [row, time, text] = ["div", "time", "span"].map((tag) => document.createElement(tag));
-      row.className = line.kind;
+      row.dataset.kind = line.kind;
       time.textContent = clock.format(line.at * 1000);
       text.textContent = line.text;
       row.append(time, text);

@@ -74,6 +74,9 @@ def test_from_the_first_account_to_a_downloaded_adapter(start_hub, new_page, tin
     assert before < 10 < 50 < after
 
     lines = page.locator("#lines span").all_inner_texts()
+    assert (
+        page.locator("#lines > div").evaluate_all("rows => Math.max(...rows.map(r => r.offsetHeight))") < 80
+    )
     page.reload()
     expect(page.locator("#lines span")).to_have_text(lines)
     page.get_by_label("Search the log").fill("VALIDATION LOSS")

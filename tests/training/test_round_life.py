@@ -5,6 +5,7 @@ from django.test.utils import CaptureQueriesContext
 from machines.models import Job
 from tests.support.people import STUDENT
 from tests.support.stand_in import StandIn
+from training.models import Round
 
 
 def test_a_round_trains_then_sits_beside_its_bare_student(owner):
@@ -142,7 +143,7 @@ def test_only_an_ended_round_is_removed_and_its_files_go_with_it(owner):
     files = [round.adapter, round.trained, *(each.file for each in round.job.files.all())]
     owner.api("DELETE", f"rounds/{round.pk}")
     assert not any(file.is_there for file in files)
-    assert [job.title for job in Job.objects.all()] == ["exam 1 of colours for the bare student"]
+    assert [job.title for job in Job.objects.all()] == ["exam 1 of colours for the bare student (tiny)"]
 
 
 def test_listing_rounds_takes_the_same_queries_for_any_number(owner):
@@ -159,3 +160,25 @@ def test_listing_rounds_takes_the_same_queries_for_any_number(owner):
         owner.train()
     box.work()
     assert queries() == few
+
+
+def test_a_removed_round_still_counts_as_a_try(owner):
+    removed, kept = owner.train(), owner.train()
+    StandIn(owner).work()
+    owner.api("DELETE", f"rounds/{removed.pk}")
+    assert owner.api("GET", f"rounds/{kept.pk}/gate")["rounds_sat"] == 2
+
+
+def test_a_reused_sitting_stays_out_of_a_later_rounds_log(owner):
+    box = StandIn(owner)
+    for expected in (True, False):
+        round = owner.train()
+        box.work()
+        assert ("for the bare student" in str(owner.api("GET", f"rounds/{round.pk}/log"))) == expected
+
+
+def test_the_form_clears_a_system_prompt_only_if_it_showed_it(owner):
+    form = {"project": "colours", "datasets": owner.train(system="Be brief.").datasets.get().pk}
+    for address, expected in [("/rounds/new/", "Be brief."), ("/rounds/new/?project=colours", "")]:
+        assert owner.browser.post(address, form).status_code == 302
+        assert Round.objects.first().system == expected

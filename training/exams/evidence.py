@@ -57,9 +57,9 @@ def verdict_now(round: Round, queue: bool = False) -> Verdict:
 
 def rounds_sat(exam: Exam) -> int:
     """Under any scorer, since tries on the same rows add up."""
-    same_rows = Sitting.objects.filter(exam__project=exam.project_id, exam__file__sha256=exam.file.sha256)
-    scored = same_rows.filter(adapter__isnull=False, figures__isnull=False)
-    return scored.values("adapter__sha256").distinct().count()
+    same_rows = Exam.objects.filter(project=exam.project_id, file__sha256=exam.file.sha256)
+    scored = Sitting.objects.filter(exam__in=same_rows, adapter__isnull=False, figures__isnull=False)
+    return scored.values("adapter__sha256").distinct().count() + sum(each.removed_tries for each in same_rows)
 
 
 def is_under_way(sitting: Sitting | None) -> bool:

@@ -99,9 +99,9 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
         smallest_gain_text=amount(smallest, pairs.unit),
     )
     if p <= thresholds.alpha:
-        finding = f"a gain of {amount(gains.mean(), pairs.unit)}, hardly chance ({p_text(p)})"
+        finding = f"a gain of {amount(gains.mean(), pairs.unit)}, too large for chance ({p_text(p)})"
     elif p_of_loss <= thresholds.alpha:
-        finding = f"a loss of {amount(-gains.mean(), pairs.unit)}, hardly chance ({p_text(p_of_loss)})"
+        finding = f"a loss of {amount(-gains.mean(), pairs.unit)}, too large for chance ({p_text(p_of_loss)})"
         verdict.verdict = "worse"
     else:
         finding = (
@@ -110,7 +110,7 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
     mine, theirs = (units.score(score, pairs.unit) for score in (verdict.score, verdict.rival_score))
     sentence = (
         f"It scores {mine} against {theirs}, "
-        f"better on {verdict.fixed:,} groups and worse on {verdict.broken:,}: {finding}."
+        f"better on {verdict.fixed:,} of {groups:,} groups and worse on {verdict.broken:,}: {finding}."
     )
     gain = Check(name="A real gain", passed=p <= thresholds.alpha, sentence=sentence)
     verdict.checks = [

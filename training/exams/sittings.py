@@ -77,9 +77,8 @@ def ensure(exam: Exam, model: Model, near: Job | None = None) -> Sitting:
             moves.resume(sitting.job_id)  # if it was stopped, or failed
             return sitting
         Sitting.objects.filter(pk=sitting.pk).update(key=None)
-    job = moves.create(
-        project.owner_id, "exam", f"{exam} of {project.name} for {model.label}", priority=PRIORITY
-    )
+    who = model.label if model.adapter else f"{model.label} ({model.student.rpartition('/')[2][:100]})"
+    job = moves.create(project.owner_id, "exam", f"{exam} of {project.name} for {who}", priority=PRIORITY)
     sitting = Sitting.objects.create(
         exam=exam,
         student=model.student,

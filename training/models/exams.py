@@ -11,7 +11,7 @@ from webapp.accounts.models import OwnedQuerySet
 
 
 class Exam(models.Model):
-    """Never changes. Its rows, scorer and answer limit are its identity."""
+    """Its rows, scorer and answer limit are its identity, and never change."""
 
     project = models.ForeignKey("training.Project", models.CASCADE, related_name="exams")
     version = models.IntegerField()
@@ -22,6 +22,7 @@ class Exam(models.Model):
     row_count = models.IntegerField()
     group_count = models.IntegerField()
     longest_row = models.IntegerField()  # in bytes
+    removed_tries = models.IntegerField(default=0)  # rounds that sat it and were removed; they still count
     created_at = models.DateTimeField(auto_now_add=True)
 
     class Meta:

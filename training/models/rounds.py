@@ -91,7 +91,9 @@ class Round(Examined):
 
     @property
     def jobs(self) -> list[Job]:
-        return [self.job, *(sitting.job for sitting in self.sittings)]
+        """Without a sitting that was made before this round, and is only reused."""
+        sittings = (sitting.job for sitting in self.sittings)
+        return [self.job, *(job for job in sittings if not job.ended_at or job.ended_at > self.created_at)]
 
     @cached_property
     def status(self) -> Status:

@@ -1,6 +1,7 @@
 """Stop, Resume, Cancel and the rest, as they act on a round's jobs."""
 
 from django.db import transaction
+from django.db.models import F
 from django.utils import timezone
 
 from machines.files import store
@@ -8,7 +9,7 @@ from machines.jobs import moves
 from machines.models import Job, StoredFile
 from nodeagent.protocol.errors import Refusal
 from training.exams import sittings
-from training.models import Round, Sitting
+from training.models import Exam, Round, Sitting
 from training.rounds import endings
 from training.rounds.preparing import prepare
 
@@ -90,6 +91,8 @@ def remove(round: Round) -> None:
     for sitting in its_sittings:
         if not (sitting.rounds.exists() or sitting.rival_rounds.exists() or sitting.entries.exists()):
             moves.cancel(sitting.job_id, timezone.now())
+            if sitting.figures and sitting.pk == round.sitting_id:
+                Exam.objects.filter(pk=sitting.exam_id).update(removed_tries=F("removed_tries") + 1)
             sitting.delete()
             moves.remove(sitting.job)
     moves.remove(job)

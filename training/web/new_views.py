@@ -45,6 +45,10 @@ def form_page(
     project = projects.lookup(request.user, request.POST.get("project") or request.GET.get("project", ""))
     form = form_class(request.user, project, request.POST or None, initial=defaults(request, project))
     if form.is_valid():
+        if not form.cleaned_data["system"] and project != projects.lookup(
+            request.user, request.GET.get("project", "")
+        ):
+            del form.cleaned_data["system"]  # the project's own was never shown, so it was not cleared
         try:
             return redirect(create(form))
         except (Refusal, Http404) as refusal:  # shown on the form, which keeps what was typed
@@ -55,7 +59,8 @@ def form_page(
 
 def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
     initial: dict[str, Any] = {"student": settings.DEFAULT_STUDENT, "key": secrets.token_hex(8)}
-    initial["datasets"] = list(Dataset.objects.owned_by(request.user).values_list("pk", flat=True)[:1])
+    ready = Dataset.objects.owned_by(request.user).filter(state=Dataset.State.READY)
+    initial["datasets"] = list(ready.values_list("pk", flat=True)[:1])
     if project:
         name = project.name if project.owner == request.user else str(project)
         initial |= {
