@@ -197,9 +197,8 @@ class Node:
         self.lock()
         agent = self.register()["agent"]
         code = self.fetch_agent(agent)
-        (self.home / "node.py").write_text(
-            Path(__file__).read_text("utf-8").replace(HUB["code"], ""), "utf-8"
-        )
+        without_code = re.sub(r"rhj_\w+", "", Path(__file__).read_text("utf-8"))
+        (self.home / "node.py").write_text(without_code, "utf-8")
         self.make_overlay()
         self.install(code / "nodeagent" / "requirements.txt")
         before = os.environ.get("PYTHONPATH", "")

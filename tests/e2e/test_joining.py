@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -109,6 +110,8 @@ def test_one_flag_installs_a_service_whose_command_starts_the_machine(hub, tmp_p
     [unit] = (tmp_path / "config/systemd/user").iterdir()
     assert f"--user enable --now {unit.stem}" in (tmp_path / "systemctl.txt").read_text()
     assert token_of(node) not in unit.read_text() and "rhj_" not in unit.read_text()
+    code = re.search(r"rhj_\w+", node.line)[0]
+    assert code not in next(node.home.glob("*/node.py")).read_text()
     settings = [line.partition("=") for line in unit.read_text().splitlines()]
     assert f"ROUNDHOUSE_NODE_HOME={node.home}" in [
         json.loads(v) for k, _, v in settings if k == "Environment"

@@ -31,7 +31,7 @@ ALLOWED = {
     "done": {"done"},
     "cancelled": {"cancelled"},
 }
-OUTCOMES = [("done", ""), ("failed", ""), ("crashed", ""), ("snapshot", "signal"), ("snapshot", "requested")]
+INTERRUPTIONS = [("crashed", ""), ("snapshot", "signal"), ("snapshot", "requested")]
 picks = st.integers(0, 3)
 
 
@@ -89,7 +89,6 @@ def test_job_rules(owner):
             leases.sweep(later)
             assert not Attempt.objects.filter(pk__in=live, state="live").exists()
 
-        @precondition(lambda self: Attempt.objects.exists())
         @rule(pick=picks, overlap=st.integers(-1, 2))
         def write(self, pick, overlap):
             attempt = self.attempt(pick)
@@ -99,14 +98,22 @@ def test_job_rules(owner):
                 events.add(held, first, [Log(text=str(number)) for number in (first, first + 1)])
                 self.acknowledged[attempt.pk] = held.events_count
 
-        @precondition(lambda self: Attempt.objects.exists())
-        @rule(pick=picks, ending=st.sampled_from(OUTCOMES))
-        def report(self, pick, ending):
+        @rule(pick=picks)
+        def finish(self, pick):
+            self.report(pick, "done", "")
+
+        @rule(pick=picks)
+        def fail(self, pick):
+            self.report(pick, "failed", "")
+
+        @rule(pick=picks, ending=st.sampled_from(INTERRUPTIONS))
+        def break_off(self, pick, ending):
+            self.report(pick, *ending)
+
+        def report(self, pick, outcome, cause):
             attempt = self.attempt(pick)
             with suppress(Refusal):
-                moves.finish(
-                    attempt, Report(result=Result(outcome=ending[0], cause=ending[1])), timezone.now()
-                )
+                moves.finish(attempt, Report(result=Result(outcome=outcome, cause=cause)), timezone.now())
                 assert attempt.pk not in self.ended
 
         @invariant()
@@ -132,6 +139,6 @@ def test_job_rules(owner):
                 self.states[job.pk] = job.state
                 reached.add(job.state)
 
-    quick = settings(max_examples=30, stateful_step_count=25, deadline=None, derandomize=True, database=None)
+    quick = settings(max_examples=60, stateful_step_count=20, deadline=None, derandomize=True, database=None)
     run_state_machine_as_test(Rules, settings=quick)
     assert reached >= {*ALLOWED, "lapsed"}

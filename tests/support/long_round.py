@@ -2,12 +2,14 @@
 
 import hashlib
 import tarfile
+import time
 from itertools import groupby
 
 from tests.support.processes import wait_for
 
 WORDS = ["red", "green", "blue", "amber"]
 STEPS = 400
+UNFINISHED = ("queued", "running")
 
 
 def write_data(path, rows=90):
@@ -37,12 +39,18 @@ class LongRound:
         return self.hub.api("GET", f"rounds/{self.id}")
 
     def until(self, check):
-        def reached():
-            round = self.now()
-            assert check(round) or round["state"] in ("queued", "running"), round
-            return check(round) and round
+        """Patience runs out only while the round stands still, so a long one may take its time."""
+        round = self.now()
 
-        return wait_for(reached, check.__code__)
+        def moved():
+            now = self.now()
+            return (check(now) or now["step"] != round["step"] or now["state"] not in UNFINISHED) and now
+
+        while not check(round):
+            assert round["state"] in UNFINISHED, round
+            time.sleep(0.2)
+            round = wait_for(moved, check.__code__)
+        return round
 
     def until_state(self, state):
         return self.until(lambda round: round["state"] == state)

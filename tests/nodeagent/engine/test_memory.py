@@ -4,7 +4,7 @@ import torch
 from nodeagent.engine import memory, students
 from tests.nodeagent.engine.jobs import chat, question, stop_at
 
-ROWS = [chat("x" * (60 + n), f"{n}") for n in range(12)]
+ROWS = [chat("abcdefghijkl"[n] * (60 + n), f"{n}") for n in range(12)]  # with no beginning to share
 EXAM = [question("x" * (20 + n), f"{n}") for n in range(12)]
 
 
