@@ -1,6 +1,5 @@
 """One attempt on this machine: fetch its inputs, run the engine, and deliver what came of it."""
 
-import errno
 import logging
 import shutil
 import threading
@@ -11,7 +10,7 @@ from dataclasses import replace
 
 from nodeagent import transfers
 from nodeagent.client import Client, Unreachable
-from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.errors import DISK_FULL, Refusal
 from nodeagent.protocol.events import BaseEvent, Log, Phase
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.messages import ATTEMPT_HEADER, ATTEMPT_OVER, Briefing, FileRef, Report, Result
@@ -89,7 +88,7 @@ class Attempt:
                 raise
             return Result(outcome="failed", cause="refused", detail=str(refusal))
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno in DISK_FULL:
                 return Result(outcome="snapshot", cause="disk")
             return Result(outcome="crashed", cause="exception", detail=f"The agent failed: {error}")
 

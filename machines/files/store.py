@@ -1,6 +1,5 @@
 """Puts whole files into storage, and deletes those that nothing refers to."""
 
-import errno
 import hashlib
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from django.db import models, transaction
 
 from machines.models import StoredFile
 from nodeagent.protocol import units
-from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.errors import DISK_FULL, Refusal
 
 CHUNK_BYTES = 2**20
 UNREFERENCED_LASTS = timedelta(days=1)
@@ -61,7 +60,7 @@ def write(chunks: Iterable[bytes]) -> tuple[str, int, str]:
     try:
         path = default_storage.save(f"{name[:2]}/{name}", stream)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in DISK_FULL:
             raise DiskFull from error
         raise
     return path, stream.count, stream.digest.hexdigest()

@@ -1,20 +1,18 @@
 """The engine's side of a job folder: events out, stop requests in, and one exit path for the result."""
 
-import errno
 import time
 import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.errors import DISK_FULL, Refusal
 from nodeagent.protocol.events import BaseEvent, Log, Phase
 from nodeagent.protocol.folder import JobFolder, Task, write_atomically
 from nodeagent.protocol.messages import Result
 from nodeagent.protocol.specs import TrainSpec
 
 MIB = 2**20
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Ending(Exception):

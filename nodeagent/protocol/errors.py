@@ -1,5 +1,9 @@
 """The one error type for what a person can mend."""
 
+import errno
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 class Refusal(Exception):
     """A sentence that says what is wrong and how to mend it. Every front end shows it as it is."""

@@ -41,6 +41,11 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
     return [{"role": "system", "content": system}, *rest]
 
 
+def content_of(example: Example) -> dict[str, object]:
+    """A row without the hub's bookkeeping."""
+    return {name: value for name, value in example.items() if name not in ("key", "group", "line")}
+
+
 def dump_line(row: object) -> bytes:
     return json.dumps(row, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
 

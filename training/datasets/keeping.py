@@ -9,7 +9,7 @@ from machines import wake
 from machines.files import store
 from machines.models import StoredFile
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import dump_line
+from nodeagent.protocol.rows import content_of, dump_line
 from training.datasets.importing import import_dataset
 from training.models import Dataset, Project
 from training.readers import Mapping
@@ -96,6 +96,6 @@ def usable(user: User, ids: list[int]) -> list[Dataset]:
 
 
 def as_jsonl(dataset: Dataset) -> Iterator[bytes]:
-    rows = ({k: v for k, v in row.items() if k not in ("key", "group", "line")} for row in dataset.rows())
+    rows = map(content_of, dataset.rows())
     while chunk := b"".join(map(dump_line, islice(rows, 200))):
         yield chunk

@@ -6,6 +6,7 @@ from django.db import transaction
 from machines.jobs import moves
 from machines.models import Job, Machine
 from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.specs import Student
 from training import projects, students
 from training.datasets import keeping
 from training.exams import sittings
@@ -39,7 +40,7 @@ def create(user: User, new: NewRound) -> Round:
         )
         remember(project, datasets, system)
         project.student = student.id
-        project.revision = "" if student.id.startswith(("/", "~")) else student.revision
+        project.revision = "" if Student(id=student.id).is_folder else student.revision
         project.save(update_fields=["student", "revision"])
     return round
 

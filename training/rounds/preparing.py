@@ -14,7 +14,7 @@ from machines.chores import chore
 from machines.files import store
 from machines.jobs import events, moves
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import dump_line
+from nodeagent.protocol.rows import content_of, dump_line
 from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
 from training import students
 from training.exams import leaks, ledgers, sides, splits
@@ -36,9 +36,7 @@ class Copier:
         for row in compress(sides.examples(self.datasets), chosen) if chosen.any() else []:
             first = row.get("messages", [{"role": "user", "content": ""}])[0]
             self.own_systems += first["role"] == "system" and self.system not in ("", first["content"])
-            line = dump_line(
-                {name: value for name, value in row.items() if name not in ("key", "group", "line")}
-            )
+            line = dump_line(content_of(row))
             self.openings.extend(leaks.openings(row))
             self.longest = max(self.longest, len(line))
             yield line

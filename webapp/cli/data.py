@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import dump_line, with_system
+from nodeagent.protocol.rows import content_of, dump_line, with_system
 from webapp.cli.output import AsJson, safe
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _read(
                 replaced += messages[0]["role"] == "system" and messages[0]["content"] != system
                 example["messages"] = with_system(messages, system)
             if out:
-                out.write(dump_line({k: v for k, v in example.items() if k not in ("key", "group", "line")}))
+                out.write(dump_line(content_of(example)))
     if system and reading.report.kind != "chat":
         reading.report.notes.append("The system prompt is not used, because the rows are not conversations.")
     elif system and replaced:
