@@ -1,18 +1,26 @@
 """The engine's side of a job folder: events out, stop requests in, and one exit path for the result."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from nodeagent.protocol.errors import DISK_FULL, Refusal
 from nodeagent.protocol.events import BaseEvent, Log, Phase
 from nodeagent.protocol.folder import JobFolder, Task, write_atomically
 from nodeagent.protocol.messages import Result
-from nodeagent.protocol.specs import TrainSpec
 
 MIB = 2**20
+WORK = {
+    ("transformers", "train"): "nodeagent.engine.train:train",
+    ("transformers", "exam"): "nodeagent.engine.exam:sit",
+    ("transformers", "chat"): "nodeagent.engine.chat:serve",
+    ("transformers", "export"): "nodeagent.engine.export.exporting:export",
+    ("llama.cpp", "exam"): "nodeagent.engine.export.proof:sit",
+}
 
 
 class Ending(Exception):
@@ -55,13 +63,14 @@ class Job:
 
     def _work(self) -> Result:
         self.phase("Starting")
-        # These take seconds to import, during which the job should already have a phase and obey signals.
-        from nodeagent.engine import exam, memory, train
-
         spec = self.task.spec
         try:
-            return train.Training(self, spec).run() if isinstance(spec, TrainSpec) else exam.sit(self, spec)
+            # These take seconds to import, during which the job should already have a phase and obey signals.
+            work = resolve_name(WORK[getattr(spec, "runtime", "transformers"), spec.kind])
+            return work(self, spec)
         except (RuntimeError, MemoryError, OSError) as error:
+            from nodeagent.engine import memory
+
             if not memory.ran_out(error):
                 raise
             detail = f"Out of memory in the phase “{self._phase[0]}”."
@@ -91,7 +100,7 @@ class Job:
         return self.folder.stop_cause() or self._cause
 
     def checkpoint_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self.task.spec.checkpoint_every
+        return time.monotonic() - self._saved_at >= getattr(self.task.spec, "checkpoint_every", math.inf)
 
     def save_checkpoint(self, step: int, data: bytes) -> None:
         self.write(self.folder.checkpoint(step), data)

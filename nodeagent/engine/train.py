@@ -26,6 +26,10 @@ PROBE_TOKENS = 16
 LOG_SECONDS = 2
 
 
+def train(job: Job, spec: TrainSpec) -> Result:
+    return Training(job, spec).run()
+
+
 class Training:
     def __init__(self, job: Job, spec: TrainSpec) -> None:
         self.job, self.spec, self.recipe = job, spec, spec.recipe

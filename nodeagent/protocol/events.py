@@ -38,6 +38,7 @@ class Loaded(BaseEvent):
     kind: Literal["loaded"] = "loaded"
     revision: str
     parameters: int
+    family: str = ""  # the student's `model_type`
 
 
 class Span(BaseModel):

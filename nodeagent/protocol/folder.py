@@ -3,16 +3,19 @@
 import os
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from nodeagent.protocol.chat import ChatSpec
 from nodeagent.protocol.events import BaseEvent
+from nodeagent.protocol.exporting import ExportSpec
 from nodeagent.protocol.messages import Result
-from nodeagent.protocol.specs import Spec
+from nodeagent.protocol.specs import ExamSpec, TrainSpec
 
 
 class Task(BaseModel):
-    spec: Spec
+    spec: TrainSpec | ExamSpec | ExportSpec | ChatSpec = Field(discriminator="kind")
     device: str = "cpu"
+    more_devices: list[str] = []  # one further rank trains on each
     deadline: float | None = None  # by the machine's clock
     memory_setbacks: int = 0
 

@@ -1,6 +1,6 @@
 """What each kind of job is asked to do. The hub writes these, and the engine reads them."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -10,6 +10,10 @@ VALIDATION_ROWS = "validation.jsonl"
 EXAM_ROWS = "exam.jsonl"
 ANSWERS = "answers.jsonl"
 ADAPTER = "adapter.tar.gz"
+
+Method = Literal["lora", "qlora", "full", "scratch"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Runtime = Literal["transformers", "llama.cpp"]
 
 
 class Student(BaseModel):
@@ -31,6 +35,8 @@ class Recipe(BaseModel):
     rank: int = Field(16, ge=1, le=1024)
     max_length: int = Field(2048, ge=8, le=1_048_576)
     seed: int = Field(0, ge=0, lt=2**32)
+    method: Method = "lora"
+    precision: Precision = "auto"
 
 
 class TrainSpec(BaseModel):
@@ -50,9 +56,11 @@ class ExamSpec(BaseModel):
     # In bytes, since a limit in tokens would be a different exam for each tokenizer.
     answer_limit: int
     checkpoint_every: float = 30
-
-
-Spec = Annotated[TrainSpec | ExamSpec, Field(discriminator="kind")]
+    runtime: Runtime = (
+        "transformers"  # llama.cpp sits an exported file, and needs only the student's template
+    )
+    method: Method = "lora"  # of the round; the student of a QLoRA round fits its card only in four bits
+    precision: Precision = "auto"
 
 
 class Answer(BaseModel):
