@@ -1,0 +1,104 @@
+"""Finds a student's files and pins their revision, without torch."""
+
+import hashlib
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import tqdm as hub_tqdm
+
+from nodeagent.engine.job import Ending, Job
+from nodeagent.protocol.errors import DISK_FULL, Refusal
+from nodeagent.protocol.messages import Result
+from nodeagent.protocol.specs import Student
+
+# No pickles and no code. Mistral's repositories hold the same weights a second time as "consolidated".
+WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+UNWANTED = ["*/*", "consolidated*"]
+
+
+def digest(paths: Iterable[Path]) -> str:
+    total = hashlib.sha256()
+    for path in sorted(paths):
+        with path.open("rb") as file:
+            total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
+def locate(job: Job, student: Student) -> tuple[Path, str]:
+    """Returns the student's folder on this machine, and its revision."""
+    job.phase("Fetching the student")
+    if not student.is_folder:
+        folder = download(job, student)
+        return folder, folder.name
+    folder = Path(student.id).expanduser()
+    if not (folder / "config.json").is_file():
+        raise Refusal(f"This machine has no model in {student.id}: a student's folder needs a config.json.")
+    revision = digest(path for pattern in WANTED for path in folder.glob(pattern))
+    if student.revision not in ("", revision):
+        raise Refusal(
+            f"The student in {student.id} is another revision ({revision[:12]}) than the one that this job "
+            f"is pinned to ({student.revision[:12]}). Put the earlier files back, or start a new round."
+        )
+    return folder, revision
+
+
+def download(job: Job, student: Student) -> Path:
+    disable_progress_bars()
+    try:
+        return Path(
+            snapshot_download(
+                student.id,
+                revision=student.revision or None,
+                allow_patterns=WANTED,
+                ignore_patterns=UNWANTED,
+                tqdm_class=download_bar(job),
+            )
+        )
+    except Exception as error:  # which HTTP library's errors come through depends on the version
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise
+        if is_refusal(error) or is_refusal(error.__cause__):
+            raise Refusal(
+                f"The model hub refuses {student.id}. Check the name and the revision; for a gated or "
+                "private model, set HF_TOKEN on the machine before it joins."
+            ) from error
+        reason = first_line(error.__cause__ or error)
+        detail = (
+            f"{student.id} could not be fetched from the model hub. Check the machine's network. {reason}"
+        )
+        raise Ending(Result(outcome="crashed", cause="download", detail=detail)) from error
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (401, 403, 404)
+    return isinstance(error, HFValidationError)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def download_bar(job: Job) -> type:
+    """huggingface_hub feeds two bars with the same bytes, as received and as written. Either may lead."""
+    lock, furthest = threading.Lock(), 0
+
+    class Bar(hub_tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self.counts_bytes, self.fetched = kwargs.get("unit") == "B", 0
+            super().__init__(*args, **kwargs | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            with lock:
+                self.fetched += int(n or 0)
+                if self.counts_bytes and self.fetched > furthest:
+                    furthest = self.fetched
+                    job.phase("Fetching the student", furthest, max(int(self.total or 0), furthest), "bytes")
+
+    return Bar
