@@ -1,8 +1,8 @@
 """Fits rows into token sequences, marking which tokens carry loss. An answer is never cut."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, abc
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -17,6 +17,7 @@ from nodeagent.protocol.rows import Example, ExamRow, Message, answer_text, is_t
 
 PREVIEW_ROWS = 3
 PREVIEW_CHARACTERS = 6000
+COUNTS = ("rows", "shortened", "tokens", "trained_tokens", "longest", "dropped", "special")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,34 +65,52 @@ class Encoder:
     vocabulary: int
     rows: int = 0
     shortened: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    longest: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     special: Counter[str] = field(default_factory=Counter)
 
     def encode(
         self, rows: Iterable[Example], tick: Callable[[], None] = lambda: None
     ) -> list[list[Sequence]]:
-        """Returns examples, each the sequences of one conversation or one window of text."""
-        examples: list[list[Sequence]] = []
+        return list(self.examples(rows, tick))
+
+    def examples(self, rows: Iterable[Example], tick: Callable[[], None]) -> Iterator[list[Sequence]]:
+        """Each example is the sequences of one conversation, or one window of text."""
         for row in rows:
             self.rows += 1
             tick()
             self.watch_for_special(row)
-            if "messages" not in row:
-                parts = windows(self.raw_ids(row), self.max_length)
-                examples += [[window] for window in parts]
-                if not parts:
-                    self.dropped["they have only one token"] += 1
-                continue
-            try:
-                sequences = self._conversation(with_system(row["messages"], self.system), row.get("tools"))
-            except TemplateError as error:
-                self.dropped[f"the student's template refuses them ({error})"] += 1
-                continue
-            if sequences:
-                examples.append(sequences)
-            else:
-                self.dropped[f"they are longer than the maximum length of {self.max_length:,} tokens"] += 1
-        return examples
+            for example in self._from_row(row):
+                self.tokens += sum(map(len, example))
+                self.trained_tokens += sum(int(sequence.trained.sum()) for sequence in example)
+                self.longest = max(self.longest, *map(len, example))
+                yield example
+
+    def _from_row(self, row: Example) -> list[list[Sequence]]:
+        if "messages" not in row:
+            if parts := windows(self.raw_ids(row), self.max_length):
+                return [[window] for window in parts]
+            return self._drop("they have only one token")
+        try:
+            sequences = self._conversation(with_system(row["messages"], self.system), row.get("tools"))
+        except TemplateError as error:
+            return self._drop(f"the student's template refuses them ({error})")
+        if not sequences:
+            return self._drop(f"they are longer than the maximum length of {self.max_length:,} tokens")
+        return [sequences]
+
+    def _drop(self, why: str) -> list[list[Sequence]]:
+        self.dropped[why] += 1
+        return []
+
+    def counts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in COUNTS}
+
+    def restore(self, counts: dict[str, Any]) -> None:
+        for name, value in counts.items():
+            setattr(self, name, Counter(value) if isinstance(value, dict) else value)
 
     def watch_for_special(self, row: Example | ExamRow) -> None:
         parts: dict[str, Any] = dict(row)
@@ -145,16 +164,15 @@ class Encoder:
                 "another student or other data."
             )
 
-    def preview(self, examples: list[list[Sequence]]) -> Preview:
-        sequences = [sequence for example in examples for sequence in example]
+    def preview(self, examples: abc.Sequence[list[Sequence]]) -> Preview:
         picks = sorted({len(examples) * i // PREVIEW_ROWS for i in range(PREVIEW_ROWS)})
         return Preview(
             samples=[self._spans(examples[pick][-1]) for pick in picks],
             rows=self.rows,
             shortened=self.shortened,
             dropped=self.dropped.total(),
-            tokens=sum(map(len, sequences)),
-            trained_tokens=sum(int(sequence.trained.sum()) for sequence in sequences),
+            tokens=self.tokens,
+            trained_tokens=self.trained_tokens,
         )
 
     def _spans(self, sequence: Sequence) -> list[Span]:
