@@ -118,8 +118,8 @@ class Agent:
                 and busy.isdisjoint(assignment.devices)
             ):
                 self._start(number, assignment.devices)
-            if assignment.snapshot and number in self._attempts:
-                self._attempts[number].snapshot(assignment.snapshot)
+            if number in self._attempts:
+                self._attempts[number].follow(assignment)
 
     def _start(self, number: int, devices: list[str]) -> None:
         attempt = Attempt(number, JobFolder(self.home / "jobs" / str(number)), self.client, devices)

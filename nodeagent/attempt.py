@@ -13,7 +13,15 @@ from nodeagent.client import Client, Unreachable
 from nodeagent.protocol.errors import DISK_FULL, Refusal
 from nodeagent.protocol.events import BaseEvent, Log, Phase
 from nodeagent.protocol.folder import JobFolder, Task
-from nodeagent.protocol.messages import ATTEMPT_HEADER, ATTEMPT_OVER, Briefing, FileRef, Report, Result
+from nodeagent.protocol.messages import (
+    ATTEMPT_HEADER,
+    ATTEMPT_OVER,
+    Assignment,
+    Briefing,
+    FileRef,
+    Report,
+    Result,
+)
 from nodeagent.spool import Spool
 from nodeagent.supervisor import Limits, Supervisor
 from nodeagent.uploader import Uploader
@@ -39,10 +47,15 @@ class Attempt:
         headers = client.headers | {ATTEMPT_HEADER: str(number)}
         self.client = replace(client, headers=headers, keep_trying=self._keep_trying, sleep=self.dropped.wait)
         self._trouble = ""
+        self._briefings = {"wanted": 0, "had": 0}
         self.thread = threading.Thread(target=self._run, daemon=True)
 
     def snapshot(self, cause: str) -> None:
         self.cause = self.cause or cause
+
+    def follow(self, assignment: Assignment) -> None:
+        self.snapshot(assignment.snapshot or "")
+        self._briefings["wanted"] = assignment.briefing
 
     def _run(self) -> None:
         """The one exit path. The report goes last, once the hub has all that it speaks of."""
@@ -72,15 +85,18 @@ class Attempt:
             return self.folder.read_result() or Result(outcome="snapshot", cause="restart")
         logger.info("Taking %s on %s.", briefing.title, ", ".join(self.devices))
         deadline = None if briefing.seconds_left is None else time.time() + briefing.seconds_left
+        due: dict[str, float] = {} if deadline is None else {"deadline": deadline}
+        if briefing.snapshot_in:
+            due[briefing.snapshot_in[1]] = time.time() + briefing.snapshot_in[0]
         try:
             self.folder.create()
             self._fetch(briefing)
-            task = {"spec": briefing.spec, "device": self.devices[0], "deadline": deadline}
-            task |= {"memory_setbacks": briefing.memory_setbacks}
+            task = {"spec": briefing.spec, "device": self.devices[0], "more_devices": self.devices[1:]}
+            task |= {"deadline": deadline, "memory_setbacks": briefing.memory_setbacks}
             self.folder.task.write_text(Task.model_validate(task).model_dump_json(), "utf-8")
             self.engine_running = True
             with self.uploader:
-                return Supervisor(self.folder, Limits.from_env(), deadline).run(self._asked)
+                return Supervisor(self.folder, Limits.from_env(), due).run(self._tend, briefing.environment)
         except Interrupted:
             return Result(outcome="snapshot", cause=self.cause)
         except Refusal as refusal:
@@ -92,16 +108,22 @@ class Attempt:
                 return Result(outcome="snapshot", cause="disk")
             return Result(outcome="crashed", cause="exception", detail=f"The agent failed: {error}")
 
-    def _fetch(self, briefing: Briefing) -> None:
+    def _tend(self) -> str:
+        """Runs beside the engine, and brings it the inputs that the job gains meanwhile."""
+        if (wanted := self._briefings["wanted"]) != self._briefings["had"]:
+            self._briefings["had"] = wanted
+            self._fetch_inputs(Briefing(**self.client.call("GET", "node/attempt")))
+            self.troubled_since = None
+        return self._asked()
+
+    def _fetch_inputs(self, briefing: Briefing) -> None:
         for wanted in briefing.inputs:
-            progress = self._progress("Fetching the data")
-            transfers.download(
-                self.client,
-                f"node/attempt/files/{wanted.id}",
-                wanted,
-                self.folder.inputs / wanted.name,
-                progress,
-            )
+            if not (target := self.folder.inputs / wanted.name).exists():
+                path, progress = f"node/attempt/files/{wanted.id}", self._progress("Fetching the data")
+                transfers.download(self.client, path, wanted, target, progress)
+
+    def _fetch(self, briefing: Briefing) -> None:
+        self._fetch_inputs(briefing)
         self.uploader.stored_step = 0
         for saved in briefing.checkpoints:
             path, progress = f"node/attempt/files/{saved.id}", self._progress("Fetching the checkpoint")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from nodeagent.protocol.exporting import LLAMA_QUANTIZE, LLAMA_SERVER
 from nodeagent.protocol.messages import Inventory
 
 MIB = 2**20
@@ -62,6 +63,7 @@ def measure(tested: Inventory, home: Path) -> Inventory:
     """What the self-test found, with what is free just now."""
     now = tested.model_copy(deep=True)
     now.ram_mib, now.ram_free_mib = memory_mib()
+    now.programs = [name for name in (LLAMA_SERVER, LLAMA_QUANTIZE) if shutil.which(name)]
     now.disk_free_mib = disk_free_mib(home)
     cards = gpu_free_mib() if any(device.uuid for device in now.devices) else {}
     for device in now.devices:

@@ -33,12 +33,13 @@ class Limits:
 
 
 class Supervisor:
-    def __init__(self, folder: JobFolder, limits: Limits, deadline: float | None) -> None:
-        self.folder, self.limits, self.deadline = folder, limits, deadline
+    def __init__(self, folder: JobFolder, limits: Limits, due: dict[str, float]) -> None:
+        """`due` has the causes of snapshots that are fixed in advance, each with its time."""
+        self.folder, self.limits, self.due = folder, limits, due
         self._signs: object = None
         self._quiet_ticks = 0
 
-    def run(self, asked: Callable[[], str]) -> Result:
+    def run(self, asked: Callable[[], str], environment: dict[str, str]) -> Result:
         """`asked` gives the cause of a snapshot that is wanted, or raises to end the engine at once."""
         command = [
             sys.executable,
@@ -51,7 +52,12 @@ class Supervisor:
         with self.folder.events.open("ab") as output:
             # A session of its own keeps a terminal's Ctrl-C, and a notebook's two, away from the save.
             engine = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | environment,
+                start_new_session=True,
             )
         try:
             verdict = self._watch(engine, asked)
@@ -77,8 +83,9 @@ class Supervisor:
         return None
 
     def _own_cause(self) -> str:
-        if self.deadline is not None and time.time() >= self.deadline:
-            return "deadline"
+        for cause, at in self.due.items():
+            if time.time() >= at:
+                return cause
         if resources.disk_free_mib(self.folder.root) < self.limits.disk_mib:
             return "disk"
         return "memory" if resources.memory_mib()[1] < self.limits.memory_mib else ""

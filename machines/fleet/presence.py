@@ -7,13 +7,14 @@ from uuid import uuid4
 
 from django.conf import settings
 from django.db import transaction
+from django.utils import timezone
 
 from machines import wake
 from machines.fleet import bundle
-from machines.jobs import events, moves
+from machines.jobs import events, limits, moves
 from machines.models import Attempt, Machine, MachineLine
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.messages import Ack, Assignment, DeviceInfo, Events, Heartbeat, Orders
+from nodeagent.protocol.messages import Ack, DeviceInfo, Events, Heartbeat, Orders
 from webapp.accounts.secrets import digest
 
 KEPT_LINES = 300
@@ -63,15 +64,9 @@ class Connection:
     def orders(self) -> Orders:
         machine = self.machine()
         unended = machine.attempts.exclude(state=Attempt.State.ENDED).select_related("job")
-        paused = "pause" if machine.paused else None
         return Orders(
             beat=machine.beat if self.instance else 0,
-            assignments=[
-                Assignment.model_validate(
-                    {"attempt": a.pk, "devices": a.devices, "snapshot": a.job.stop_cause or paused}
-                )
-                for a in unended
-            ],
+            assignments=[limits.assignment(attempt, timezone.now()) for attempt in unended],
             agent=bundle.current().sha256,
             heartbeat_seconds=settings.HEARTBEAT_SECONDS,
         )

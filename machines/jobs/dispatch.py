@@ -1,29 +1,31 @@
 """Runs placement on the present queue, and carries out what it says."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from celery import shared_task
+from django.db.models import Max, Prefetch, Q
 from django.utils import timezone
 
 from machines import wake
 from machines.fleet import bundle
-from machines.jobs import moves
+from machines.jobs import limits, moves
 from machines.jobs.placement import Host, Needs, Slot, Waiting, place
-from machines.models import Job, Machine
+from machines.models import Attempt, Device, Job, Machine
 
 
 @shared_task
 def place_jobs() -> None:
-    queued = {
-        job.pk: job for job in Job.objects.filter(state="queued", ready=True).prefetch_related("attempts")
-    }
-    if not queued:
+    ready = Job.objects.filter(state="queued", ready=True).exclude(kind=Job.OUTSIDE)
+    if not (queued := {job.pk: job for job in ready.prefetch_related("attempts")}):
         return
-    owners = {job.owner_id for job in queued.values()}
-    machines = list(Machine.objects.active().filter(owner__in=owners).prefetch_related("devices"))
-    plan = place([as_waiting(job) for job in queued.values()], [as_host(machine) for machine in machines])
-
-    devices = {device.pk: device for machine in machines for device in machine.devices.all()}
-    for pk, device in plan.placed.items():
-        moves.start(pk, devices[device], timezone.now())
+    plan = place(
+        [as_waiting(job) for job in queued.values()], hosts({job.owner_id for job in queued.values()})
+    )
+    for pk, devices in plan.placed.items():
+        moves.start(pk, devices, timezone.now())
+    for pk in plan.displaced:
+        moves.stop(pk, "displaced", timezone.now())
     for pk, (cause, reason) in plan.waiting.items():
         job = queued[pk]
         if job.reason != reason and Job.objects.filter(pk=pk, state="queued").update(
@@ -33,28 +35,66 @@ def place_jobs() -> None:
             wake.owner(job.owner_id)
 
 
+def prospect(owner_id: int, needs: Needs) -> tuple[str, str] | None:
+    """Why a job with these needs would wait, as a cause and a sentence; nothing if a machine is free."""
+    return place([Waiting(0, owner_id, needs)], hosts([owner_id])).waiting.get(0)
+
+
 def as_waiting(job: Job) -> Waiting:
     troubled = [a for a in job.attempts.all() if a.outcome == "crashed" or a.cause in ("disk", "memory")]
     return Waiting(
-        job.pk, job.owner_id, Needs(**job.needs), job.priority, frozenset(a.machine_id for a in troubled)
+        job=job.pk,
+        owner=job.owner_id,
+        needs=Needs(**job.needs),
+        priority=job.priority,
+        troubled_on=frozenset(attempt.machine_id for attempt in troubled),
+        capped=job.cost_allowed is not None,
     )
 
 
-def as_host(machine: Machine) -> Host:
+def hosts(owners: Iterable[int]) -> list[Host]:
+    """The machines that these owners may use."""
+    machines = Machine.objects.active().listed().filter(Q(owner__in=owners) | Q(shared=True))
+    devices = Prefetch("devices", Device.objects.select_related("attempt__job"))
+    users = defaultdict(list)
+    uses = Attempt.objects.filter(machine__in=machines.filter(shared=True)).values_list(
+        "machine", "job__owner"
+    )
+    for machine, owner, _ in uses.annotate(last=Max("pk")).order_by("last"):
+        users[machine].append(owner)
+    return [
+        as_host(each, users[each.pk]) for each in machines.select_related("owner").prefetch_related(devices)
+    ]
+
+
+def as_host(machine: Machine, users: list[int]) -> Host:
     away = "" if machine.state in ("idle", "busy") else machine.state
     if not away and machine.agent != bundle.current().sha256:
         away = "updating"
-    slots = tuple(
-        Slot(d.pk, d.is_gpu, d.free_mib - d.keep_free_mib, d.total_mib - d.keep_free_mib, bool(d.attempt_id))
-        for d in machine.devices.all()
-        if d.offered
-    )
+    if not away and limits.too_late_for(machine, timezone.now()):
+        away = "near its time limit"
     return Host(
         machine=machine.pk,
         owner=machine.owner_id,
         name=machine.name,
         ram_free_mib=machine.stock.ram_free_mib,
         disk_free_mib=machine.stock.disk_free_mib,
-        slots=slots,
+        slots=tuple(as_slot(device) for device in machine.devices.all() if device.offered),
         away=away or ("leaving" if machine.leaving else ""),
+        programs=tuple(machine.stock.programs),
+        priced=machine.price is not None,
+        shared_as=f"{machine.owner}/{machine.name}" if machine.shared else "",
+        users=tuple(users),
+    )
+
+
+def as_slot(device: Device) -> Slot:
+    job = device.attempt.job if device.attempt else None
+    return Slot(
+        device=device.pk,
+        gpu=device.is_gpu,
+        free_mib=device.free_mib - device.keep_free_mib,
+        total_mib=device.total_mib - device.keep_free_mib,
+        busy=bool(job),
+        yielder=job.pk if job and job.needs.get("yields") else None,
     )

@@ -1,13 +1,13 @@
-"""Notices silent machines and passed deadlines."""
+"""Notices silent machines, passed deadlines and spent caps."""
 
 import logging
 from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Q
 
-from machines.jobs import moves
+from machines.jobs import limits, moves
 from machines.models import Attempt
 from webapp.accounts.models import Hub
 
@@ -16,15 +16,25 @@ logger = logging.getLogger(__name__)
 
 def sweep(now: datetime) -> None:
     forgive_absence(now)
-    live = Attempt.objects.filter(state=Attempt.State.LIVE).select_related("job")
-    for attempt in live.filter(expires_at__lte=now) | live.filter(job__seconds_allowed__isnull=False):
+    live = Attempt.objects.filter(state=Attempt.State.LIVE).select_related("job", "machine")
+    limited = Q(job__seconds_allowed__isnull=False) | Q(job__cost_allowed__isnull=False)
+    for attempt in live.filter(Q(expires_at__lte=now) | limited):
         try:
-            if attempt.expires_at <= now:
-                moves.lapse(attempt, now)
-            elif (attempt.job.seconds_left(now) or 0) <= 0:
-                moves.stop(attempt.job_id, "deadline", now)
+            enforce(attempt, now)
         except Exception:
             logger.exception("The sweep could not deal with %s.", attempt)
+
+
+def enforce(attempt: Attempt, now: datetime) -> None:
+    seconds_left, due = attempt.job.seconds_left(now), limits.snapshot_in(attempt, now)
+    if attempt.expires_at <= now:
+        moves.lapse(attempt, now)
+    elif limits.seconds_affordable(attempt, now) <= 2 * settings.SWEEP_SECONDS:
+        moves.cut_off(attempt.job_id, now)
+    elif seconds_left is not None and seconds_left <= 0:
+        moves.stop(attempt.job_id, "deadline", now)
+    elif due and due[1] == "cost" and due[0] <= 0:
+        moves.stop(attempt.job_id, "cost", now)
 
 
 @transaction.atomic

@@ -29,6 +29,7 @@ SNAPSHOTS = {
     "requested": "Stopped as requested.",
     "deadline": "Stopped at its deadline.",
     "cost": "Stopped at its cost cap.",
+    "displaced": "Gave way to queued work.",
     "signal": "{machine} got a signal to leave.",
     "disk": "{machine} ran short of disk space.",
     "memory": "{machine} ran short of memory.",
@@ -89,9 +90,22 @@ def release(job_id: int, spec: dict[str, Any], needs: Needs, inputs: Mapping[str
             _move(job, State.QUEUED, "", f"Queued: {job.title}.")
 
 
+def add_input(job_id: int, name: str, file: StoredFile) -> bool:
+    """Its machine fetches inputs in the order that they were added. False if the job has ended."""
+    with locked(job_id) as job:
+        if job.state not in Job.UNFINISHED:
+            return False
+        if job.files.get_or_create(role=JobFile.Role.INPUT, name=name, defaults={"file": file})[1]:
+            job.briefing += 1
+            job.save(update_fields=["briefing"])
+            for attempt in job.attempts.exclude(state=ENDED):
+                wake.machine(attempt.machine_id)
+        return True
+
+
 def stop(job_id: int, cause: OwnerCause, now: datetime) -> bool:
     with locked(job_id) as job:
-        if job.state == State.QUEUED:
+        if job.state == State.QUEUED or job.is_silent:
             _close_open_attempt(job, "lost", now)
             _move(job, State.STOPPED, cause, SNAPSHOTS[cause])
         elif job.state != State.RUNNING:
@@ -108,15 +122,21 @@ def cancel(job_id: int, now: datetime) -> bool:
     return _end_now(job_id, State.CANCELLED, "requested", "Cancelled.", now)
 
 
+def cut_off(job_id: int, now: datetime) -> bool:
+    """For a job that has spent its cap while its snapshot was still under way."""
+    return _end_now(job_id, State.STOPPED, "cost", SNAPSHOTS["cost"], now)
+
+
 def fail(job_id: int, reason: str, now: datetime) -> bool:
     return _end_now(job_id, State.FAILED, "refused", reason, now)
 
 
-def resume(job_id: int, seconds_allowed: float | None = None) -> bool:
-    """It gets its time again, or the time that is given here."""
+def resume(job_id: int, seconds_allowed: float | None = None, cost_allowed: float | None = None) -> bool:
+    """It gets its time again, or the time that is given here. What it has cost is never forgotten."""
     with locked(job_id) as job:
-        if job.state not in Job.RESUMABLE:
+        if job.state not in Job.RESUMABLE or job.kind == Job.OUTSIDE:
             return False
+        job.cost_allowed = job.cost_allowed if cost_allowed is None else cost_allowed
         job.seconds_allowed = seconds_allowed or job.seconds_allowed
         job.first_attempt = job.attempts.count() + 1
         _move(job, State.QUEUED, "", "Resumed.")
@@ -145,30 +165,51 @@ def remove(job: Job) -> None:
 # What happens between a job and a machine.
 
 
-def start(job_id: int, device: Device, now: datetime) -> Attempt | None:
-    """Returns nothing if the job, the machine or the device has changed since placement looked."""
+def start(job_id: int, device_ids: list[int], now: datetime) -> Attempt | None:
+    """Returns nothing if the job, the machine or a device has changed since placement looked."""
     with transaction.atomic():
         willing = Machine.objects.select_for_update().filter(revoked_at=None, paused=False, leaving=False)
-        machine = willing.filter(pk=device.machine_id).first()
+        machine = willing.filter(pk__in=Device.objects.filter(pk=device_ids[0]).values("machine")).first()
         job = Job.objects.select_for_update().filter(pk=job_id, state=State.QUEUED, ready=True).first()
-        free = Device.objects.filter(pk=device.pk, attempt=None)
-        if not (machine and job and free.exists()):
+        free = Device.objects.filter(pk__in=device_ids, attempt=None)
+        devices = list(free)
+        if not (machine and job and len(devices) == len(device_ids)):
             return None
-        _close_open_attempt(job, "lost", now)
-        attempt = job.attempts.create(
-            number=job.attempts.count() + 1,
-            machine=machine,
-            devices=[device.key],
-            started_at=now,
-            seen_at=now,
-            expires_at=lease_end(now),
+        if machine.owner_id != job.owner_id and not machine.shared:
+            return None
+        job.needs["began_on_gpu"] = job.needs.get("began_on_gpu") or (
+            devices[0].is_gpu and not job.needs.get("prefers_cpu")
         )
+        attempt = _open(job, machine, devices, now)
         free.update(attempt=attempt)
-        job.needs["began_on_gpu"] = job.needs.get("began_on_gpu") or device.is_gpu
-        job.latest.pop("phase", None)
-        _move(job, State.RUNNING, "", f"Attempt {attempt.number} starts on {machine} ({device.name}).")
         wake.machine(machine.pk)
         return attempt
+
+
+def start_outside(job_id: int, machine: Machine, now: datetime) -> Attempt:
+    """An owner's own script begins, or begins again, and takes the place of any earlier run of it."""
+    with locked(job_id) as job:
+        if job.kind != Job.OUTSIDE or job.state in (State.DONE, State.CANCELLED):
+            raise Refusal(f"{job.title} is {job.state}, and no script can carry it on.", 409)
+        job.ready = True
+        return _open(job, machine, [], now)
+
+
+def _open(job: Job, machine: Machine, devices: list[Device], now: datetime) -> Attempt:
+    _close_open_attempt(job, "lost", now)
+    attempt = job.attempts.create(
+        number=job.attempts.count() + 1,
+        machine=machine,
+        devices=[device.key for device in devices],
+        price=machine.price,
+        started_at=now,
+        seen_at=now,
+        expires_at=lease_end(now),
+    )
+    job.latest.pop("phase", None)
+    using = f" ({', '.join(device.name for device in devices)})" if devices else ""
+    _move(job, State.RUNNING, "", f"Attempt {attempt.number} starts on {machine}{using}.")
+    return attempt
 
 
 def finish(attempt: Attempt, report: Report, now: datetime) -> None:
@@ -226,11 +267,15 @@ def place_soon() -> None:
 
 def _give_back(job: Job, attempt: Attempt, now: datetime) -> None:
     """Puts a job back in the queue, unless it was asked to stop, has no time left, or gets nowhere."""
-    left = job.seconds_left(now)
-    if cause := job.stop_cause or ("deadline" if left is not None and left <= 0 else ""):
+    left = {"deadline": job.seconds_left(now), "cost": job.cost_left(now)}
+    spent = next((cause for cause, amount in left.items() if amount is not None and amount <= 0), "")
+    if cause := job.stop_cause or spent:
         events.note(job, "state", attempt.reason)
         _close_open_attempt(job, "lost", now)
         _move(job, State.STOPPED, cause, SNAPSHOTS[cause])
+    elif job.kind == Job.OUTSIDE:
+        ending = State.FAILED if attempt.outcome == "crashed" else State.STOPPED
+        _move(job, State.RUNNING if attempt.state == LAPSED else ending, attempt.cause, attempt.reason)
     elif _setbacks(job) >= SETBACKS_ALLOWED:
         _close_open_attempt(job, "lost", now)
         reason = f"{SETBACKS_ALLOWED} attempts in a row ended without progress. The last: {attempt.reason}"
@@ -274,7 +319,7 @@ def _close(attempt: Attempt, state: str, outcome: str, cause: str, reason: str, 
 def _move(job: Job, state: Job.State, cause: str, text: str) -> None:
     ended = state not in Job.UNFINISHED
     job.state, job.cause, job.stop_cause = state, cause, ""
-    job.reason = text if ended and state != State.DONE else ""
+    job.reason = text if (ended and state != State.DONE) or job.is_silent else ""
     job.ended_at, job.handled = (timezone.now(), False) if ended else (None, True)
     job.save()
     events.note(job, "state", text)

@@ -1,5 +1,6 @@
-"""Which job goes to which device, and why the others wait. Pure: it reads and writes nothing."""
+"""Which job goes to which devices, and why the others wait. Pure: it reads and writes nothing."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
@@ -8,18 +9,24 @@ from nodeagent.protocol.units import mib
 
 
 class Needs(BaseModel):
-    gpu_mib: int = 0  # on a GPU
+    gpu_mib: int = 0  # on each GPU
     cpu_mib: int = 0  # of RAM, when it runs on a CPU
-    ram_mib: int = 0  # of RAM, beside a GPU
+    ram_mib: int = 0  # of RAM, beside each GPU
     disk_mib: int = 0
-    machine: str = ""
+    gpus: int = 1  # more than one are all in one machine
+    programs: list[str] = []
+    machine: str = ""  # NAME, or OWNER/NAME for one that is shared
+    own_machine: bool = False  # it reads a folder on the machine, which is for the machine's owner alone
+    launch: str = ""  # PLATFORM:GPU, where the hub starts a machine while this job waits for one
     gpu_only: bool = False
     began_on_gpu: bool = False
     allow_cpu: bool = False  # the owner's word, which outweighs the two above
+    prefers_cpu: bool = False  # a GPU would only stand idle
+    yields: bool = False  # it is stopped when other work waits for its device
 
     @property
     def wants_gpu(self) -> bool:
-        return (self.gpu_only or self.began_on_gpu) and not self.allow_cpu
+        return self.gpus > 1 or ((self.gpu_only or self.began_on_gpu) and not self.allow_cpu)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Waiting:
     needs: Needs
     priority: int = 0
     troubled_on: frozenset[int] = frozenset()  # machines where it crashed or ran short
+    capped: bool = False  # its cost is, so it needs a machine with a price
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Slot:
     free_mib: int
     total_mib: int
     busy: bool = False
+    yielder: int | None = None  # the job on it, if that gives way
 
 
 @dataclass(frozen=True)
@@ -51,50 +60,137 @@ class Host:
     disk_free_mib: int
     slots: tuple[Slot, ...]
     away: str = ""  # "offline", "paused" and the like
+    programs: tuple[str, ...] = ()
+    priced: bool = False
+    shared_as: str = ""  # OWNER/NAME, if it takes everyone's jobs
+    users: tuple[int, ...] = ()  # the owners whose jobs it has run, the most recent last
+
+    def takes(self, job: Waiting) -> bool:
+        if self.owner == job.owner:
+            return job.needs.machine in ("", self.name, self.shared_as)
+        return (
+            bool(self.shared_as) and not job.needs.own_machine and job.needs.machine in ("", self.shared_as)
+        )
+
+    def recency(self, owner: int) -> int:
+        return self.users.index(owner) if owner in self.users else -1
 
 
 @dataclass
 class Plan:
-    placed: dict[int, int] = field(default_factory=dict)  # job to device
+    placed: dict[int, list[int]] = field(default_factory=dict)  # job to devices
     # Job to a sentence, with "busy" when a machine will do once it is free, and else "no_machine".
     waiting: dict[int, tuple[str, str]] = field(default_factory=dict)
+    displaced: set[int] = field(default_factory=set)  # jobs that must give way
 
 
 def place(jobs: list[Waiting], hosts: list[Host]) -> Plan:
     plan, by_id = Plan(), {host.machine: host for host in hosts}
-    for job in sorted(jobs, key=lambda job: (-job.priority, job.job)):
-        own = [
-            host
-            for host in by_id.values()
-            if host.owner == job.owner and job.needs.machine in ("", host.name)
-        ]
-        fitting = [(host, slot) for host in own for slot in host.slots if not obstacle(job.needs, host, slot)]
-        if not fitting:
-            plan.waiting[job.job] = explain(job.needs, own)
-            continue
-        # A GPU before a CPU, then a machine that has not let this job down, then the most room.
-        host, slot = max(
-            fitting, key=lambda f: (f[1].gpu, f[0].machine not in job.troubled_on, f[1].free_mib)
-        )
-        plan.placed[job.job] = slot.device
-        by_id[host.machine] = replace(
-            host,
-            ram_free_mib=host.ram_free_mib - (job.needs.ram_mib if slot.gpu else job.needs.cpu_mib),
-            disk_free_mib=host.disk_free_mib - job.needs.disk_mib,
-            slots=tuple(replace(each, busy=True) if each is slot else each for each in host.slots),
-        )
+    queue = sorted(jobs, key=lambda job: (-job.priority, job.job))
+    before = None
+    while before != len(queue):  # a job that was not next on a shared machine may be by now
+        before = len(queue)
+        for job in list(queue):
+            if chosen := choose(job, [host for host in by_id.values() if host.takes(job)], queue):
+                host, slots = chosen
+                plan.placed[job.job], by_id[host.machine] = (
+                    [slot.device for slot in slots],
+                    occupy(job, *chosen),
+                )
+                queue.remove(job)
+    lines = {host.machine: line_at(host, queue) for host in by_id.values() if host.shared_as}
+    for job in queue:
+        own = [host for host in by_id.values() if host.takes(job)]
+        cause, reason = explain(job, own)
+        if positions := [(line[job.job], len(line)) for line in lines.values() if job.job in line]:
+            reason += " It is number {} of {} in the queue.".format(*min(positions))
+        plan.waiting[job.job] = cause, reason
+        plan.displaced |= to_displace(job, own, plan.displaced)
     return plan
+
+
+def choose(job: Waiting, hosts: list[Host], queue: list[Waiting]) -> tuple[Host, list[Slot]] | None:
+    fitting = [(host, slots) for host in hosts if (slots := room(job, host)) and has_turn(job, host, queue)]
+
+    def merit(fit: tuple[Host, list[Slot]]) -> tuple[bool, bool, bool, int]:
+        host, slot = fit[0], fit[1][-1]
+        suits, trusted = slot.gpu != job.needs.prefers_cpu, host.machine not in job.troubled_on
+        return suits, trusted, host.owner == job.owner, slot.free_mib
+
+    return max(fitting, key=merit, default=None)
+
+
+def room(job: Waiting, host: Host) -> list[Slot]:
+    """The devices that the job would get on this machine now, if it has enough."""
+    free = [slot for slot in host.slots if not slot.busy and not obstacle(job, host, slot)]
+    free.sort(key=lambda slot: (slot.gpu != job.needs.prefers_cpu, slot.free_mib), reverse=True)
+    return free[: job.needs.gpus] if len(free) >= job.needs.gpus else []
+
+
+def has_turn(job: Waiting, host: Host, queue: list[Waiting]) -> bool:
+    """A shared machine serves whoever used it least recently."""
+    return not host.shared_as or not any(
+        host.recency(other.owner) < host.recency(job.owner)
+        and other.needs.yields <= job.needs.yields
+        and host.takes(other)
+        and room(other, host)
+        for other in queue
+    )
+
+
+def occupy(job: Waiting, host: Host, slots: list[Slot]) -> Host:
+    return replace(
+        host,
+        ram_free_mib=host.ram_free_mib - ram_mib(job.needs, slots[0]),
+        disk_free_mib=host.disk_free_mib - job.needs.disk_mib,
+        slots=tuple(replace(each, busy=True) if each in slots else each for each in host.slots),
+        users=(*(owner for owner in host.users if owner != job.owner), job.owner),
+    )
+
+
+def ram_mib(needs: Needs, slot: Slot) -> int:
+    return needs.ram_mib * needs.gpus if slot.gpu else needs.cpu_mib
+
+
+def line_at(host: Host, queue: list[Waiting]) -> dict[int, int]:
+    """Each job's position at a busy shared machine, where owners take turns."""
+    turns: Counter[int] = Counter()
+    order = []
+    for job in queue:
+        if host.takes(job) and why_not(job, host) == BUSY.format(host=host.name):
+            turns[job.owner] += 1
+            order.append((turns[job.owner], host.recency(job.owner), -job.priority, job.job))
+    return {entry[-1]: position for position, entry in enumerate(sorted(order), 1)}
+
+
+def to_displace(job: Waiting, hosts: list[Host], already: set[int]) -> set[int]:
+    for host in [] if job.needs.yields else hosts:
+        usable = [
+            slot for slot in host.slots if obstacle(job, host, slot) in ("", BUSY.format(host=host.name))
+        ]
+        yielders = [slot.yielder for slot in usable if slot.yielder and slot.yielder not in already]
+        lacking = job.needs.gpus - sum(not slot.busy for slot in usable)
+        if 0 < lacking <= len(yielders):
+            return set(yielders[:lacking])
+    return set()
 
 
 BUSY = "{host} is busy"
 
 
-def obstacle(needs: Needs, host: Host, slot: Slot) -> str:
+def obstacle(job: Waiting, host: Host, slot: Slot) -> str:
     """What keeps a job off this device, or nothing."""
+    needs = job.needs
     if host.away:
         return f"{host.name} is {host.away}"
     if needs.wants_gpu and not slot.gpu:
-        return f"{'needs' if needs.gpu_only else 'began on'} a GPU; {host.name} offers a CPU"
+        return (
+            f"{'needs' if needs.gpu_only or needs.gpus > 1 else 'began on'} a GPU; {host.name} offers a CPU"
+        )
+    if lacking := [program for program in needs.programs if program not in host.programs]:
+        return f"needs {lacking[0]}; {host.name} does not have it"
+    if job.capped and not host.priced:
+        return f"has a cost cap; {host.name} has no price"
     what, wanted = ("GPU memory", needs.gpu_mib) if slot.gpu else ("RAM", needs.cpu_mib)
     if slot.busy:
         if wanted > slot.total_mib:
@@ -102,7 +198,7 @@ def obstacle(needs: Needs, host: Host, slot: Slot) -> str:
         return BUSY.format(host=host.name)
     for name, amount, free in (
         (what, wanted, slot.free_mib),
-        ("RAM", needs.ram_mib if slot.gpu else needs.cpu_mib, host.ram_free_mib),
+        ("RAM", ram_mib(needs, slot), host.ram_free_mib),
         ("disk space", needs.disk_mib, host.disk_free_mib),
     ):
         if amount > free:
@@ -110,18 +206,27 @@ def obstacle(needs: Needs, host: Host, slot: Slot) -> str:
     return ""
 
 
-def explain(needs: Needs, hosts: list[Host]) -> tuple[str, str]:
+def why_not(job: Waiting, host: Host) -> str:
+    if not host.slots:
+        return f"{host.name} {f'is {host.away}' if host.away else 'offers no device'}"
+    busy, cards = BUSY.format(host=host.name), sum(slot.gpu for slot in host.slots)
+    if not host.away and 0 < cards < job.needs.gpus:
+        return f"needs {job.needs.gpus} GPUs; {host.name} offers {cards}"
+    best_first = sorted(host.slots, key=lambda slot: (slot.gpu, slot.free_mib), reverse=True)
+    obstacles = [obstacle(job, host, slot) for slot in best_first]
+    lasting = [each for each in obstacles if each not in ("", busy)]
+    return busy if len(obstacles) - len(lasting) >= job.needs.gpus else lasting[0]
+
+
+def explain(job: Waiting, hosts: list[Host]) -> tuple[str, str]:
     if not hosts:
-        missing = f"No machine is named {needs.machine}" if needs.machine else "No machine has joined yet"
-        return "no_machine", f"{missing}."
-    reasons, busy = [], any(host.away in ("joining", "updating") for host in hosts)
-    for host in sorted(hosts, key=lambda host: bool(host.away)):
-        best_first = sorted(host.slots, key=lambda slot: (slot.gpu, slot.free_mib), reverse=True)
-        own = [obstacle(needs, host, slot) for slot in best_first]
-        if BUSY.format(host=host.name) in own:
-            busy, own = True, [BUSY.format(host=host.name)]
-        reasons.append(
-            own[0] if own else f"{host.name} {f'is {host.away}' if host.away else 'offers no device'}"
-        )
-    more = f", and {len(reasons) - 3} more cannot take it" if len(reasons) > 3 else ""
-    return "busy" if busy else "no_machine", f"Waiting for a machine: {' · '.join(reasons[:3])}{more}."
+        named = job.needs.machine
+        return "no_machine", f"No machine is named {named}." if named else "No machine has joined yet."
+    reasons = {host.machine: why_not(job, host) for host in sorted(hosts, key=lambda host: bool(host.away))}
+    busy = any(
+        host.away in ("joining", "updating") or reasons[host.machine] == BUSY.format(host=host.name)
+        for host in hosts
+    )
+    more = f", and {len(hosts) - 3} more cannot take it" if len(hosts) > 3 else ""
+    listed = " · ".join(list(reasons.values())[:3])
+    return "busy" if busy else "no_machine", f"Waiting for a machine: {listed}{more}."

@@ -15,6 +15,7 @@ from webapp.accounts.models import OwnedQuerySet, User
 class Kind(models.TextChoices):
     SHELL = "shell"
     COLAB = "colab"
+    OUTSIDE = "outside"  # where an owner's own script runs; it has no agent, and takes no jobs
 
 
 class JoinCodeQuerySet(OwnedQuerySet["JoinCode"]):
@@ -48,6 +49,9 @@ class MachineQuerySet(OwnedQuerySet["Machine"]):
     def active(self) -> Self:
         return self.filter(revoked_at=None, owner__is_active=True)
 
+    def listed(self) -> Self:
+        return self.exclude(kind=Kind.OUTSIDE)
+
     def with_devices(self) -> Self:
         return self.select_related("owner").prefetch_related("devices__attempt__job")
 
@@ -58,6 +62,9 @@ class Machine(models.Model):
     kind = models.CharField(max_length=16, choices=Kind)
     digest = models.CharField(max_length=64, unique=True)
     paused = models.BooleanField(default=False)
+    shared = models.BooleanField(default=False)  # it takes everyone's jobs
+    price = models.FloatField(null=True)  # for an hour of the whole machine
+    leaves_at = models.DateTimeField(null=True)  # its time limit, where that is known
     created_at = models.DateTimeField(auto_now_add=True)
     revoked_at = models.DateTimeField(null=True)
 

@@ -21,6 +21,7 @@ class Job(models.Model):
 
     UNFINISHED = (State.QUEUED, State.RUNNING)
     RESUMABLE = (State.STOPPED, State.FAILED)
+    OUTSIDE = "outside"  # the kind that an owner's own script runs: it is never placed, and never requeued
 
     owner = models.ForeignKey(User, models.CASCADE, related_name="+")
     kind = models.CharField(max_length=16)
@@ -30,12 +31,14 @@ class Job(models.Model):
     needs = models.JSONField(default=dict)
     priority = models.SmallIntegerField(default=0)
     ready = models.BooleanField(default=True)  # false until its inputs exist
+    briefing = models.IntegerField(default=0)  # counts the inputs that it has gained since
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
     cause = models.CharField(max_length=32, blank=True)  # in a word, why it ended or waits
     reason = models.TextField(blank=True)  # the same, as a sentence
     stop_cause = models.CharField(max_length=32, blank=True)  # a stop that was asked for, and is under way
     seconds_allowed = models.FloatField(null=True)
+    cost_allowed = models.FloatField(null=True)  # over all of its attempts
     first_attempt = models.IntegerField(default=1)  # time and setbacks count from the last Resume
     handled = models.BooleanField(default=True, db_index=True)  # false from an ending until its handler ran
 
@@ -51,6 +54,11 @@ class Job(models.Model):
     def __str__(self) -> str:
         return self.title
 
+    @property
+    def is_silent(self) -> bool:
+        """An owner's own script has let its lease lapse. Any other job would be back in the queue."""
+        return self.state == self.State.RUNNING and self.cause == "silent"
+
     def output(self, name: str) -> StoredFile:
         return self.files.get(role=JobFile.Role.OUTPUT, name=name).file
 
@@ -63,6 +71,14 @@ class Job(models.Model):
         counted = [attempt for attempt in self.attempts.all() if attempt.number >= self.first_attempt]
         return self.seconds_allowed - sum(attempt.seconds(now) for attempt in counted)
 
+    def cost(self, now: datetime | None = None) -> float | None:
+        """Of the attempts on machines that had a price."""
+        costs = [cost for attempt in self.attempts.all() if (cost := attempt.cost(now)) is not None]
+        return sum(costs) if costs else None
+
+    def cost_left(self, now: datetime) -> float | None:
+        return None if self.cost_allowed is None else self.cost_allowed - (self.cost(now) or 0)
+
 
 class Attempt(models.Model):
     class State(models.TextChoices):
@@ -74,6 +90,7 @@ class Attempt(models.Model):
     number = models.IntegerField()
     machine = models.ForeignKey(Machine, models.RESTRICT, related_name="attempts")
     devices = models.JSONField()
+    price = models.FloatField(null=True)  # its machine's, when it began
     state = models.CharField(max_length=16, choices=State, default=State.LIVE, db_index=True)
     outcome = models.CharField(max_length=16, blank=True)  # a result's, or "lost" or "cancelled"
     cause = models.CharField(max_length=32, blank=True)
@@ -104,6 +121,9 @@ class Attempt(models.Model):
     def seconds(self, now: datetime | None = None) -> float:
         until = (now or timezone.now()) if self.state == self.State.LIVE else self.ended_at or self.seen_at
         return (until - self.started_at).total_seconds()
+
+    def cost(self, now: datetime | None = None) -> float | None:
+        return None if self.price is None else self.price * self.seconds(now) / 3600
 
 
 class Event(models.Model):

@@ -6,7 +6,7 @@ from ninja import Field, Router, Schema
 
 from machines.files import downloads
 from machines.fleet import bundle, joining, presence, script
-from machines.jobs import checkpoints, moves
+from machines.jobs import checkpoints, limits, moves
 from machines.models import JobFile
 from machines.web.auth import AttemptAuth, FromAttempt, FromMachine, MachineAuth
 from nodeagent.protocol.errors import Refusal
@@ -54,14 +54,16 @@ def log(request: FromMachine, new: Lines) -> None:
 @router.get("node/attempt", response=Briefing)
 def briefing(request: FromAttempt) -> Briefing:
     job = request.auth.job
+    inputs = job.files.filter(role=JobFile.Role.INPUT).select_related("file").order_by("pk")
     return Briefing(
         title=job.title,
         spec=job.spec,
-        inputs=[each.file.ref(each.name) for each in job.files.filter(role=JobFile.Role.INPUT)],
+        inputs=[each.file.ref(each.name) for each in inputs],
         checkpoints=[
             CheckpointRef(**dict(each.file.ref(each.name)), step=each.step) for each in job.checkpoints()
         ],
         seconds_left=job.seconds_left(timezone.now()),
+        snapshot_in=limits.snapshot_in(request.auth, timezone.now()),
         memory_setbacks=job.attempts.filter(cause="memory").count(),
         stored_events=request.auth.events_count,
     )

@@ -18,7 +18,7 @@ PIECE_BYTES = 8 * 1024 * 1024
 ATTEMPT_OVER = 410  # the HTTP status for any request that names an attempt which has ended
 
 # Why a snapshot was taken. The owner's causes stop the job; the machine's put it back in the queue.
-OwnerCause = Literal["requested", "deadline", "cost"]
+OwnerCause = Literal["requested", "deadline", "cost", "displaced"]
 MachineCause = Literal["signal", "disk", "memory", "time_limit", "pause", "restart"]
 Cause = OwnerCause | MachineCause
 
@@ -39,6 +39,7 @@ class Inventory(BaseModel):
     system: str = ""
     versions: dict[str, str] = {}
     devices: list[DeviceInfo] = Field([], max_length=64)
+    programs: list[Annotated[str, Field(max_length=64)]] = Field([], max_length=64)
     ram_mib: Mib = 0
     ram_free_mib: Mib = 0
     disk_free_mib: Mib = 0
@@ -67,6 +68,7 @@ class Assignment(BaseModel):
     attempt: int
     devices: list[str]
     snapshot: Cause | None = None
+    briefing: int = 0  # rises when the job gains an input
 
 
 class Orders(BaseModel):
@@ -116,6 +118,9 @@ class Briefing(BaseModel):
     inputs: list[FileRef]
     checkpoints: list[CheckpointRef]  # newest first
     seconds_left: float | None = None
+    # Seconds until a snapshot is due, and why, so that a limit holds even while the hub is out of reach.
+    snapshot_in: tuple[float, Cause] | None = None
+    environment: dict[str, str] = Field({}, repr=False)  # for the engine; never written to disk
     memory_setbacks: int = 0  # how many earlier attempts ran short of memory
     stored_events: int = 0
 

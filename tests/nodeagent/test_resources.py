@@ -44,12 +44,12 @@ def test_a_cards_free_memory_is_matched_by_uuid(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cause", ["disk", "memory"])
 def test_the_supervisor_acts_when_room_runs_short(tmp_path, cause):
-    result = Supervisor(JobFolder(tmp_path), Limits(**{f"{cause}_mib": 2**40}), None).run(lambda: "")
+    result = Supervisor(JobFolder(tmp_path), Limits(**{f"{cause}_mib": 2**40}), {}).run(lambda: "", {})
     assert (result.outcome, result.cause) == ("snapshot", cause)
 
 
 def test_an_engine_that_leaves_no_result_has_crashed_with_its_last_lines(tmp_path):
-    result = Supervisor(JobFolder(tmp_path), Limits(), None).run(lambda: "")  # the folder has no spec
+    result = Supervisor(JobFolder(tmp_path), Limits(), {}).run(lambda: "", {})  # the folder has no spec
     assert (result.outcome, result.cause) == ("crashed", "exit")
     assert "FileNotFoundError" in result.detail
 
