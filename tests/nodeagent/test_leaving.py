@@ -30,6 +30,7 @@ def agent(tmp_path, monkeypatch):
             computing=True,
             engine_running=True,
             troubled_since=None,
+            follow=lambda assignment: None,
         )
 
     monkeypatch.setattr(Agent, "_start", start)

@@ -1,0 +1,28 @@
+"""What an `export` job is asked for, and the names of what it makes."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from nodeagent.protocol.specs import Student
+
+ADAPTER_GGUF = "adapter.gguf"
+MERGED_GGUF = "model.gguf"
+MODELFILE = "Modelfile"
+OLLAMA_REQUEST = "ollama.json"  # what the Modelfile says, as fields of Ollama's /api/create
+
+LLAMA_SERVER = "llama-server"
+LLAMA_QUANTIZE = "llama-quantize"
+
+Quant = Literal["f32", "f16", "q8_0", "q4_k_m"]
+# Each is a `model_type` in a student's config.json.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "gemma3", "gpt2")
+
+
+class ExportSpec(BaseModel):
+    kind: Literal["export"] = "export"
+    student: Student
+    system: str = ""
+    name: str = ""  # what the model calls itself in its metadata
+    quant: Quant | None = None  # of the merged file; with none, only the adapter is written
+    max_length: int = 2048  # of a training row
