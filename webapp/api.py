@@ -1,17 +1,31 @@
 """The API under /api/v1/, put together from the apps' routers."""
 
+import logging
+
 from django.http import Http404, HttpRequest, HttpResponse
 from ninja import NinjaAPI
-from ninja.errors import AuthenticationError, ValidationError
+from ninja.errors import AuthenticationError, HttpError, ValidationError
 
+from machines.chores import OUTAGES
 from machines.web import machines_api, node_api, uploads_api
 from nodeagent.protocol.errors import Refusal
-from training.web import datasets_api, projects_api, rounds_api
+from training.web import datasets_api, exports_api, projects_api, rounds_api
 from webapp.accounts import api as accounts_api
 from webapp.accounts.auth import OWNER
+from webapp.bodies import Bodies
 
-api = NinjaAPI(title="Roundhouse", version="1", auth=OWNER, urls_namespace="api")
-for module in (accounts_api, machines_api, uploads_api, node_api, datasets_api, projects_api, rounds_api):
+logger = logging.getLogger(__name__)
+api = NinjaAPI(title="Roundhouse", version="1", auth=OWNER, parser=Bodies(), urls_namespace="api")
+for module in (
+    accounts_api,
+    machines_api,
+    uploads_api,
+    node_api,
+    datasets_api,
+    projects_api,
+    rounds_api,
+    exports_api,
+):
     api.add_router("", module.router)
 
 
@@ -22,6 +36,13 @@ def sentence(request: HttpRequest, text: str, status: int) -> HttpResponse:
 @api.exception_handler(Refusal)
 def refused(request: HttpRequest, error: Refusal) -> HttpResponse:
     return sentence(request, str(error), error.status)
+
+
+@api.exception_handler(HttpError)
+def unreadable(request: HttpRequest, error: HttpError) -> HttpResponse:
+    if isinstance(error.__cause__, Refusal):  # ninja wraps whatever the parser raises
+        return refused(request, error.__cause__)
+    return sentence(request, str(error), error.status_code)
 
 
 @api.exception_handler(Http404)
@@ -38,3 +59,13 @@ def unknown(request: HttpRequest, _error: AuthenticationError) -> HttpResponse:
 def invalid(request: HttpRequest, error: ValidationError) -> HttpResponse:
     problems = [f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors]
     return sentence(request, " ".join(problems), 422)
+
+
+def outage(request: HttpRequest, _error: object) -> HttpResponse:
+    text = "The hub cannot reach its database or its storage just now. Try again shortly."
+    logger.exception(text)
+    return sentence(request, text, 503)
+
+
+for kind in OUTAGES:
+    api.add_exception_handler(kind, outage)

@@ -4,19 +4,26 @@ import warnings
 from typing import Any
 
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
-from django.middleware.csrf import CsrfViewMiddleware
+from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.http import url_has_allowed_host_and_scheme
 from whitenoise.middleware import WhiteNoiseMiddleware
 
 from nodeagent.protocol.errors import Refusal
+from webapp.accounts import address
 from webapp.accounts.models import Hub
 
 POLICY = (
-    "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'self'; "
+    "frame-ancestors 'none'"
 )
+INLINE_STYLE = "style-src 'self' 'unsafe-inline'"
+# What the libraries behind these pages need. They still reach no other host.
+LOOSER = {
+    "/admin/": f"{POLICY}; {INLINE_STYLE}; script-src 'self' 'unsafe-inline' 'unsafe-eval'",
+    "/api/v1/docs": f"{POLICY}; {INLINE_STYLE}",
+}
 # Static files are small, so it does no harm that Django reads each one whole under ASGI.
 warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
 
@@ -26,17 +33,31 @@ class StaticFiles(WhiteNoiseMiddleware):
         headers["Cache-Control"] = "no-cache"  # names carry no hash, so an upgrade must be noticed
 
 
-class Csrf(CsrfViewMiddleware):
-    def _origin_verified(self, request: HttpRequest) -> bool:
-        """A proxy may rewrite the Host header, and the public URL changes while the hub runs."""
-        same_site = super()._origin_verified(request)  # type: ignore[misc]
-        return same_site or request.headers["Origin"] == Hub.get().address
+class Arrivals(MiddlewareMixin):
+    def process_request(self, request: HttpRequest) -> HttpResponse | None:
+        # For the CSRF check: a proxy may rewrite the Host header, and the public URL changes while we run.
+        origin, own = request.META.get("HTTP_ORIGIN"), address.as_asked(request)
+        if origin and origin != own and origin == Hub.get().address:
+            request.META["HTTP_ORIGIN"] = own
+        if has_nul(request):
+            return JsonResponse({"detail": "An address or a form cannot hold a NUL character."}, status=400)
+        return None
+
+
+def has_nul(request: HttpRequest) -> bool:
+    """PostgreSQL can neither store one nor search for it."""
+    # Not in the API, where a script's JSON may come labelled as a form.
+    is_form = request.method == "POST" and "Authorization" not in request.headers
+    fields = [*request.GET.lists(), *(request.POST.lists() if is_form else [])]
+    return "\0" in request.path or any("\0" in value for _, values in fields for value in values)
 
 
 class Headers(MiddlewareMixin):
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
-        if not request.path.startswith(("/admin/", "/api/v1/docs")):  # their libraries use inline code
-            response.headers.setdefault("Content-Security-Policy", POLICY)
+        policy = next((each for start, each in LOOSER.items() if request.path.startswith(start)), POLICY)
+        response.headers.setdefault("Content-Security-Policy", policy)
+        # Answers are an owner's own, and a tunnel's cache would otherwise keep those that look like files.
+        response.headers.setdefault("Cache-Control", "private, no-cache")
         if request.is_secure():  # one hub is often both http://127.0.0.1 and https://somewhere
             for cookie in response.cookies.values():
                 cookie["secure"] = True

@@ -1,14 +1,23 @@
 """Sockets that pages listen on. Each sends only when its page has said that it is ready for more."""
 
+import asyncio
+import json
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from channels.consumer import get_handler_name
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncJsonWebsocketConsumer
+from django.contrib.auth import get_user
+from django.contrib.sessions.backends.db import SessionStore
+from django.db import Error as DatabaseError
+from django.http import HttpRequest
 
 from machines import wake
 from webapp.accounts.models import Hub, User
+
+SIGNED_OUT = 4401
+RECHECK_SECONDS = 10.0  # a message may be lost, and `manage` cannot send one to an embedded hub
 
 
 class Socket(AsyncJsonWebsocketConsumer):
@@ -36,24 +45,63 @@ class PageSocket(Socket):
     """Tells a page that something of its owner's has changed."""
 
     user: User
-    ready = False
+    ready = signed_out = False
     stale = True  # it may have changed since the page was drawn
+    timer: asyncio.Task[None] | None = None
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            await super().__call__(*args, **kwargs)
+        finally:
+            if self.timer:
+                self.timer.cancel()
 
     async def connect(self) -> None:
         self.user = self.scope["user"]  # type: ignore[assignment]
         if groups := await database_sync_to_async(self.admit)():
-            await self.listen(*groups)
+            await self.listen(*groups, wake.group("user", self.user.pk))
             await self.accept()
+            self.timer = asyncio.create_task(self.keep_rechecking())
         else:
             await self.close()
 
     def admit(self) -> list[str]:
         """The groups to listen to, or none to refuse. Another site's page would bring the cookie too."""
-        origin = self.header(b"origin")
-        own_page = urlsplit(origin).netloc == self.header(b"host") or (origin and origin == Hub.get().address)
-        if not (own_page and self.user.is_authenticated):
+        if not (self.user.is_authenticated and self.from_own_page()):
             return []
         return [wake.STAFF if self.user.is_staff else wake.group("owner", self.user.pk)]
+
+    def from_own_page(self) -> bool:
+        origin, host = self.header(b"origin"), self.header(b"host")
+        return bool(origin) and (
+            origin in (f"http://{host}", f"https://{host}") or origin == Hub.get().address
+        )
+
+    def is_still_signed_in(self) -> bool:
+        """As Django would decide it for a new request with the same cookie."""
+        request = HttpRequest()
+        request.session = SessionStore(self.scope["session"].session_key)
+        user = get_user(request)
+        return user == self.user and user.is_staff == self.user.is_staff
+
+    async def recheck(self, message: dict[str, Any]) -> None:
+        if not await database_sync_to_async(self.is_still_signed_in)():
+            self.signed_out = True
+            await self.close(SIGNED_OUT)
+
+    async def keep_rechecking(self) -> None:
+        while not self.signed_out:
+            await asyncio.sleep(RECHECK_SECONDS)
+            with suppress(DatabaseError):  # it is down, so there is no news to keep from anyone
+                await self.recheck({})
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **_: Any) -> None:
+        try:
+            content = json.loads(text_data or "")
+        except (ValueError, RecursionError):
+            await self.close()
+        else:
+            await self.receive_json(content)
 
     async def receive_json(self, content: Any, **kwargs: Any) -> None:
         self.ready = True
@@ -64,7 +112,7 @@ class PageSocket(Socket):
         await self.flush()
 
     async def flush(self) -> None:
-        if self.ready and self.stale:
+        if self.ready and self.stale and not self.signed_out:
             self.ready = self.stale = False
             await self.send_news()
 

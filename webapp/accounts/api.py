@@ -1,4 +1,4 @@
-from ninja import Router, Schema
+from ninja import Field, Router, Schema
 
 from webapp.accounts.auth import SignedIn
 from webapp.accounts.models import User
@@ -9,6 +9,8 @@ router = Router(tags=["account"])
 class Me(Schema):
     username: str
     is_staff: bool
+    used_bytes: int = Field(alias="files.used_bytes")
+    quota_bytes: int | None
 
 
 @router.get("me", response=Me)

@@ -1,12 +1,15 @@
 """How the API knows an owner: by a bearer token, or by the session of one of the hub's own pages."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
-from django.http import HttpRequest
+from django.contrib.auth.decorators import login_required
+from django.http import HttpRequest, HttpResponse
 from ninja.security import HttpBearer, SessionAuth
 
-from webapp.accounts.models import User
-from webapp.accounts.secrets import digest
+from nodeagent.protocol.errors import Refusal
+from webapp.accounts.models import ApiToken, User
 
 
 class SignedIn(HttpRequest):
@@ -16,9 +19,21 @@ class SignedIn(HttpRequest):
     auth: User
 
 
+def staff_only(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    @login_required
+    @wraps(view)
+    def guarded(request: SignedIn, **kwargs: Any) -> HttpResponse:
+        if not request.user.is_staff:
+            raise Refusal("Only staff can do this.", 403)
+        return view(request, **kwargs)
+
+    return guarded
+
+
 class TokenAuth(HttpBearer):
     def authenticate(self, request: HttpRequest, token: str) -> User | None:
-        return User.objects.filter(is_active=True, tokens__digest=digest(token)).first()
+        found = ApiToken.use(token)
+        return found.owner if found else None
 
 
 class PageAuth(SessionAuth):

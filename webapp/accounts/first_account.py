@@ -4,6 +4,7 @@ from django.contrib.auth.hashers import UNUSABLE_PASSWORD_PREFIX
 from django.urls import reverse
 from django.utils.crypto import constant_time_compare, salted_hmac
 
+from nodeagent.protocol.errors import Refusal
 from webapp.accounts.models import Hub, User
 
 
@@ -19,5 +20,6 @@ def path() -> str:
     return reverse("setup", args=[secret()])
 
 
-def accepts(given: str) -> bool:
-    return constant_time_compare(given, secret()) and is_wanted()
+def require(given: str) -> None:
+    if not (constant_time_compare(given, secret()) and is_wanted()):
+        raise Refusal("This link has been used, or is not whole. Sign in instead.", 404)

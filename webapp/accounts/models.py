@@ -1,12 +1,15 @@
 import uuid
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 from django.conf import settings
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import AbstractUser
 from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.http import Http404
+from django.utils import timezone
 
 from nodeagent.protocol.errors import Refusal
 from webapp.accounts import secrets
@@ -16,6 +19,14 @@ M = TypeVar("M", bound=models.Model)
 
 class User(AbstractUser):
     """Staff may do all that the admin offers; the hub has no finer permissions."""
+
+    quota_gib = models.FloatField(
+        "storage quota (GiB)",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(0), MaxValueValidator(2**30)],
+        help_text="The hub's default, if left empty. 0 is no limit.",
+    )
 
     @classmethod
     def ensure(cls, name: str, staff: bool = False) -> "User":
@@ -29,6 +40,11 @@ class User(AbstractUser):
             user.is_staff = True
             user.save(update_fields=["is_staff"])
         return user
+
+    @property
+    def quota_bytes(self) -> int | None:
+        gib = settings.QUOTA_GIB if self.quota_gib is None else self.quota_gib
+        return round(gib * 2**30) if gib else None
 
     def has_perm(self, perm: str, obj: Any = None) -> bool:
         return self.is_active and self.is_staff
@@ -60,8 +76,13 @@ class ApiToken(models.Model):
     name = models.CharField(max_length=100)
     digest = models.CharField(max_length=64, unique=True)
     created_at = models.DateTimeField(auto_now_add=True)
+    used_at = models.DateTimeField(null=True)
 
     objects = OwnedQuerySet["ApiToken"].as_manager()
+
+    class Meta:
+        ordering = ["pk"]
+        verbose_name = "API token"
 
     def __str__(self) -> str:
         return self.name
@@ -71,6 +92,49 @@ class ApiToken(models.Model):
         token = secrets.make("rht")
         cls.objects.create(owner=owner, name=name, digest=secrets.digest(token))
         return token
+
+    @classmethod
+    def use(cls, token: str) -> "ApiToken | None":
+        tokens = cls.objects.filter(owner__is_active=True, digest=secrets.digest(token))
+        found, now = tokens.select_related("owner").first(), timezone.now()
+        # To the minute, so that reading is not a write each time.
+        if found and (not found.used_at or now - found.used_at > timedelta(minutes=1)):
+            cls.objects.filter(pk=found.pk).update(used_at=now)
+        return found
+
+
+class InvitationQuerySet(models.QuerySet["Invitation"]):
+    def usable(self) -> Self:
+        """An invitation is worth no more than its maker's present word."""
+        return self.filter(expires_at__gt=timezone.now(), maker__is_active=True, maker__is_staff=True)
+
+
+class Invitation(models.Model):
+    """A link that makes one account. Using it deletes it."""
+
+    maker = models.ForeignKey(User, models.CASCADE, related_name="+")
+    note = models.CharField(max_length=100)
+    digest = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+
+    objects = InvitationQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return self.note
+
+
+class Tries(models.Model):
+    """How often something has been tried of late. It is in the database, so that every process counts."""
+
+    key = models.CharField(max_length=64, primary_key=True)
+    count = models.IntegerField(default=0)
+    until = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.key
 
 
 class Hub(models.Model):

@@ -5,8 +5,8 @@ import logging
 import re
 import secrets
 
-# The prefix names the kind: rht for an API token, rhm for a machine's, rhj for a join code.
-SECRET = re.compile(r"\b(rh[tmj]_|sesame=|setup/)[\w:.-]{16,}")
+# The prefix names the kind: rht an API token, rhm a machine's, rhj a join code, rhi an invitation.
+SECRET = re.compile(r"\b(rh[tmji]_|sesame=|setup/)[\w:.-]{16,}")
 
 
 def make(prefix: str, bits: int = 256) -> str:
