@@ -1,12 +1,41 @@
-"""What a `chat` job is asked for."""
+"""What a `chat` job is asked for. Questions and adapters are inputs that it gains while it runs, and its
+answers are `Piece` events."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from nodeagent.protocol.specs import Student
+from nodeagent.protocol.specs import Method, Precision, Student
+
+# How the names of its inputs begin. A question's id follows, or an adapter's hash.
+QUESTION = "question-"
+GONE = "gone-"  # empty: nobody waits for that answer any longer
+WEIGHTS = "adapter-"
 
 
 class ChatSpec(BaseModel):
     kind: Literal["chat"] = "chat"
     student: Student
+    method: Method = "lora"  # or "qlora", which has the student in four bits
+    idle_seconds: float = 300
+    parting_seconds: float = 10  # for the answers under way, when it gives way to other work
+
+
+class Sampling(BaseModel):
+    max_tokens: int = 1024
+    temperature: float = 0
+    top_p: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    seed: int | None = None
+    stop: list[str] = []
+
+
+class Question(BaseModel):
+    adapter: str = ""  # the name of an earlier input; without one, the bare student answers
+    method: Method = "lora"  # of the round
+    precision: Precision = "auto"
+    messages: list[Any]  # each a `rows.Message`
+    tools: list[dict[str, Any]] = []
+    must_call: str | None = None  # the name of a tool, or "" for any
+    sampling: Sampling = Sampling()

@@ -3,10 +3,11 @@
 import time
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 LOG_LINE_BYTES = 8 * 1024
 CUT_MARK = " [line cut]"
+Storable = Annotated[str, AfterValidator(lambda text: text.replace("\0", "\ufffd"))]
 
 
 def cut_line(text: str, limit: int = LOG_LINE_BYTES) -> str:
@@ -81,5 +82,19 @@ class Validation(BaseEvent):
     best_loss: float | None = None
 
 
-Event = Annotated[Log | Phase | Loaded | Preview | Step | Validation, Field(discriminator="kind")]
+class Piece(BaseEvent):
+    """More of the answer to a question in a chat. The first comes once the question is accepted, and the
+    last has `finish`."""
+
+    kind: Literal["piece"] = "piece"
+    question: str = Field(pattern="^[0-9a-f]{32}$")
+    content: Storable = ""
+    finish: Literal["", "stop", "length", "too_long", "refused", "failed"] = ""
+    error: Storable = ""  # a sentence, for the last three
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those, how many an earlier question had computed
+    tokens: int = 0
+
+
+Event = Annotated[Log | Phase | Loaded | Preview | Step | Validation | Piece, Field(discriminator="kind")]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)

@@ -1,0 +1,56 @@
+"""Tells an answer's tool calls from its words, as it streams. Templates wrap calls differently, and nearly
+all write them as JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
+WRAPPING = re.compile("|".join(map(re.escape, [*OPENERS, "</tool_call>", "<|eom_id|>"])))
+Call = tuple[str, dict[str, Any]]
+
+
+class Splitter:
+    """Lets words through until something may begin a call, and holds all from there to the end."""
+
+    def __init__(self, offered: bool) -> None:
+        self.offered, self.text, self.sent = offered, "", 0
+
+    def feed(self, more: str) -> str:
+        self.text += more
+        start, self.sent = self.sent, max(self.sent, self._words_end()) if self.offered else len(self.text)
+        return self.text[start : self.sent]
+
+    def finish(self) -> tuple[str, list[Call]]:
+        """What was held: any words, and the calls. What does not parse as a call stays words."""
+        held, calls, words, position = self.text[self.sent :], [], [], 0
+        for start, end, call in found(held):
+            calls.append(call)
+            words.append(held[position:start])
+            position = end
+        if not calls:
+            return held, []
+        words = [WRAPPING.sub("", each) for each in [*words, held[position:]]]
+        said = "\n".join(each.strip() for each in words if each.strip("[],; \n"))
+        return ("\n" if said and self.sent else "") + said, calls
+
+    def _words_end(self) -> int:
+        text = self.text
+        if text.lstrip().startswith(("{", "[")):  # Llama 3 writes a call with nothing around it
+            return 0
+        whole = [text.index(opener) for opener in OPENERS if opener in text]
+        begun = [len(text) - n for opener in OPENERS for n in range(len(opener)) if text.endswith(opener[:n])]
+        return len(text[: min(whole + begun)].rstrip())
+
+
+def found(text: str) -> Iterator[tuple[int, int, Call]]:
+    end, decoder = 0, json.JSONDecoder()
+    while (start := text.find("{", end)) >= 0:
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            return  # a call that was cut short may hold whole objects, which are not calls
+        arguments = value.get("arguments", value.get("parameters"))
+        if isinstance(value.get("name"), str) and isinstance(arguments, dict):
+            yield start, end, (value["name"], arguments)
