@@ -34,6 +34,12 @@ class Sequence:
         return len(self.ids)
 
 
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    most = min(len(one), len(other))
+    differing = np.flatnonzero(one[:most] != other[:most])
+    return int(differing[0]) if len(differing) else most
+
+
 def windows(ids: list[int], length: int) -> list[Sequence]:
     """Windows overlap by one token, so that every token but the first is predicted exactly once."""
     starts = range(0, len(ids) - 1, length - 1)

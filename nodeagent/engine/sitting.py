@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from nodeagent.engine.examples import Encoder, Sequence, fit_turn, windows
-from nodeagent.engine.job import Job
+from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.rendering import Renderer
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.messages import Result
@@ -35,6 +35,7 @@ class Sitting:
     def __init__(self, job: Job, spec: ExamSpec, renderer: Renderer, context: int, vocabulary: int) -> None:
         self.job, self.spec, self.renderer, self.context = job, spec, renderer, context
         self.ends = sorted({renderer.end, renderer.eos})
+        self._answers: dict[int, Answer] = {}
         self._encoder = Encoder(renderer, spec.system, context, vocabulary)
         with (job.folder.inputs / EXAM_ROWS).open("rb") as file:
             self.questions = [self._question(index, row) for index, row in enumerate(load_lines(file))]
@@ -48,16 +49,15 @@ class Sitting:
         summary: Callable[[], dict[str, Any]] = dict,
     ) -> Result:
         """Answers what no earlier attempt has. Between groups, it saves and obeys a request to stop."""
-        job, answers = self.job, self._saved_answers()
+        job, answers = self.job, self._answers
+        answers |= self._saved_answers()
         job.phase("Answering", len(answers), len(self.questions), "rows")
         waiting = [question for question in self.questions if question.row not in answers]
         began = time.monotonic()
         for group in groups(waiting):
-            cause = job.stop_cause()
-            if answers and (cause or job.checkpoint_due()):
+            self.pulse()
+            if answers and job.checkpoint_due():
                 job.save_checkpoint(len(answers), dump(answers))
-            if cause:
-                return Result(outcome="snapshot", cause=cause)
             answers |= {each.row: each for each in answer(group)}
             job.phase("Answering", len(answers), len(self.questions), "rows")
         seconds = time.monotonic() - began
@@ -67,9 +67,22 @@ class Sitting:
         rate = {"rows_per_second": len(waiting) / seconds if waiting else None}
         return Result(outcome="done", outputs=[ANSWERS], summary=rate | summary())
 
+    def pulse(self) -> None:
+        """Shows life within a group. A group can take minutes, so a request to stop gives it up."""
+        self.job.pulse()
+        if cause := self.job.stop_cause():
+            if self._answers:
+                self.job.save_checkpoint(len(self._answers), dump(self._answers))
+            raise Ending(Result(outcome="snapshot", cause=cause))
+
     def room(self, question: Question) -> int:
         """The most tokens worth generating: each is a byte or more, and the last may be the end token."""
         return min(self.spec.answer_limit + 1, self.context - len(question.prompt))
+
+    def is_over(self, question: Question, ids: list[int]) -> bool:
+        if not question.prompt:
+            return True
+        return ids[-1] in self.ends or len(ids) >= self.room(question) or self.too_long(ids)
 
     def too_long(self, ids: list[int]) -> bool:
         # The first bytes of a character decode to a mark that may be longer than the character.

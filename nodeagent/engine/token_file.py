@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from nodeagent.engine.examples import Sequence
+from nodeagent.engine.examples import Sequence, common_length
 
 WORD = np.dtype("<i4")
 NUMBER = struct.Struct("<Q")
@@ -50,12 +50,6 @@ def write(path: Path, examples: Iterable[list[Sequence]], counts: Callable[[], d
         file.write(NUMBER.pack(checksum(file, file.tell())))
         file.flush()
         os.fsync(file.fileno())
-
-
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    most = min(len(one), len(other))
-    differing = np.flatnonzero(one[:most] != other[:most])
-    return int(differing[0]) if len(differing) else most
 
 
 def checksum(file: IO[bytes], size: int) -> int:

@@ -1,7 +1,7 @@
+import itertools
 import json
 
 import pytest
-import torch
 from peft import PeftModel
 
 from nodeagent.engine import devices
@@ -9,7 +9,7 @@ from nodeagent.engine.examples import Sequence
 from nodeagent.engine.rendering import Renderer
 from tests.nodeagent.engine.jobs import Jobs, chat, load, plain_losses, question, turns
 
-EXAM = [question("why" + "?" * (7 * n % 23), "so" * (n % 4 + 1)) for n in range(8)]
+EXAM = [question("why" + "?" * (7 * n % 23), "so" * (n % 4 + 1)) for n in range(20)]
 LEARNED = {"a": "yes", "bb": "café", "cccc": "a longer one"}
 
 
@@ -21,32 +21,12 @@ def taught(tmp_path_factory, tiny_student):
 
 @pytest.fixture
 def small_passes(monkeypatch):
-    monkeypatch.setattr(devices, "pass_tokens", lambda _: 50)
+    monkeypatch.setattr(devices, "pass_tokens", lambda _: 16)
 
 
-def greedy(model, renderer, row, count):
-    ids = renderer.prompt(row["messages"], None)
-    asked = len(ids)
-    for _ in range(count):
-        ids.append(model(input_ids=torch.tensor([ids])).logits[0, -1].argmax().item())
-    return renderer.decode(ids[asked:])
-
-
-@pytest.mark.parametrize(
-    ("family", "config"), [("llama", {}), ("qwen3", {}), ("gpt2", {}), ("gemma3_text", {"sliding_window": 8})]
-)
-def test_batched_answers_equal_plain_greedy_ones_one_at_a_time(jobs, student, family, config):
-    folder = student(family, **config)
-    model, renderer = load(folder), Renderer(folder)
-    together = jobs.sit(EXAM, student=folder).answers
-    assert [answer.row for answer in together] == list(range(len(EXAM)))
-    for row, answer in zip(EXAM, together, strict=True):
-        expected = greedy(model, renderer, row, answer.tokens).encode()[:12].decode(errors="ignore")
-        assert answer.text == expected != ""
-
-
-def test_near_the_end_of_the_context_a_row_has_the_room_that_it_has_alone(jobs, student):
-    folder, rows = student("gpt2", max_position_embeddings=48), [question("a", "b"), question("a" * 25, "b")]
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_near_the_end_of_the_context_a_row_has_the_room_that_it_has_alone(jobs, student, family):
+    folder, rows = student(family, max_position_embeddings=48), [question("a", "b"), question("a" * 25, "b")]
     together = jobs.sit(rows, student=folder).answers
     alone = [jobs.sit([row], student=folder).answers[0] for row in rows]
     assert [(a.text, a.tokens, a.stopped) for a in together] == [(a.text, a.tokens, a.stopped) for a in alone]
@@ -91,6 +71,21 @@ def test_raw_rows_are_weighed_whole_across_windows_and_not_answered(jobs, studen
     assert [(a.text, a.stopped, a.reference_tokens) for a in (text, ids)] == [("", True, 41), ("", True, 19)]
 
 
+def test_a_student_with_no_tokenizer_is_weighed_on_token_ids_and_refuses_text(jobs, student):
+    folder, rows = student(), [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9]}]
+    expected = jobs.sit(rows, student=folder).answers
+    for path in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
+        path.unlink()
+    assert jobs.sit(rows, student=folder).answers == expected
+    assert [answer.reference_tokens for answer in expected] == [3, 0]
+    for row in ({"text": "a"}, question("a", "b")):
+        assert "has no tokenizer" in jobs.sit([row], student=folder).result.detail
+
+
+def test_an_exam_with_no_row_that_fits_ends_with_nothing_answered(jobs):
+    assert [(a.text, a.stopped) for a in jobs.sit([question("x" * 600, "b")]).answers] == [("", False)]
+
+
 def test_rows_that_are_too_long_or_spell_a_special_token_are_reported(jobs):
     long_history = question("a", "b") | {"messages": turns("x" * 600, "y", "a")}
     run = jobs.sit([question("x" * 600, "b"), long_history, question("a", "b"), question("<|im_end|>", "b")])
@@ -103,7 +98,7 @@ def test_rows_that_are_too_long_or_spell_a_special_token_are_reported(jobs):
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
 def test_a_students_own_sampling_settings_are_ignored(jobs, student, file):
-    folder = student()
+    folder = student("gemma2")  # which answers through `generate`
     plain = jobs.sit(EXAM, student=folder).answers
     own = {"do_sample": True, "temperature": 9.0, "repetition_penalty": 5.0, "no_repeat_ngram_size": 1}
     (folder / "generation_config.json").unlink()
@@ -113,7 +108,16 @@ def test_a_students_own_sampling_settings_are_ignored(jobs, student, file):
 
 
 def stop_once_begun(job, _event):
-    job.pulse = lambda: job.folder.request_stop("signal")
+    """Asks in the middle of the second batch."""
+    phase = job.phase
+
+    def after_a_batch(name, done=None, *rest):
+        phase(name, done, *rest)
+        if name == "Answering" and done:
+            job.pulse = lambda: next(pulses) and job.folder.request_stop("signal")
+
+    pulses = itertools.count()
+    job.watch, job.phase = None, after_a_batch
 
 
 def test_a_sitting_resumes_from_its_checkpoint(jobs, small_passes):

@@ -1,0 +1,1 @@
+"""How a model answers an exam: in which batches, the fast way, and the plain way to fall back on."""
