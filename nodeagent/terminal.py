@@ -5,6 +5,7 @@ It redraws one line with carriage returns and spaces, since a notebook's cell kn
 """
 
 import logging
+import math
 import os
 import stat
 import threading
@@ -83,7 +84,7 @@ class Progress:
 
 
 def time_left(seconds: float | None) -> list[str]:
-    return [f"{units.duration(seconds)} left"] if seconds and seconds < float("inf") else []
+    return [f"{units.duration(seconds)} left"] if seconds and 0 < seconds < math.inf else []
 
 
 class Terminal(logging.Handler):
