@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nodeagent.engine.job import Job
@@ -18,6 +19,7 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--self-test", action="store_true", help="write the devices that can train to PATH")
     parser.add_argument("--parent", type=int, help="end as soon as this process has")
+    parser.add_argument("--follow", type=int, nargs=2, metavar=("RANK", "CHANNEL"), help="be a further rank")
     arguments = parser.parse_args()
     if arguments.parent:
         die_with_parent(arguments.parent)
@@ -32,10 +34,19 @@ def main() -> None:
         from nodeagent.engine.selftest import self_test
 
         self_test(arguments.path)
+    elif arguments.follow:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)  # the first rank needs the others for its last step
+        from nodeagent.engine.ranks import follow
+
+        follow(arguments.path, arguments.follow[0], Connection(arguments.follow[1]))
     else:
         job = Job(JobFolder(arguments.path))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: job.interrupt("signal"))
+        if job.task.spec.kind == "export" or getattr(job.task.spec, "runtime", "") == "llama.cpp":
+            # transformers imports torch wherever it finds it, which costs these jobs 4 s and 300 MB.
+            sys.modules["torch"] = None  # type: ignore[assignment]
         job.run()
     sys.stdout.flush()
     os._exit(0)  # all is on disk, and taking torch apart costs seconds

@@ -5,7 +5,9 @@ import sys
 
 import torch
 
-FP16_ADVICE = "Some students, such as Gemma 3, overflow in this card's fp16, and need a card that has bf16."
+FP16_ADVICE = (
+    "Some students, such as Gemma 3, overflow in fp16. Use the precision fp32, or a card that has bf16."
+)
 
 
 def claim(key: str) -> torch.device:
@@ -13,6 +15,10 @@ def claim(key: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def weights_dtype(device: torch.device) -> torch.dtype:

@@ -29,11 +29,11 @@ def digest(paths: Iterable[Path]) -> str:
     return total.hexdigest()
 
 
-def locate(job: Job, student: Student) -> tuple[Path, str]:
+def locate(job: Job, student: Student, weights: bool = True) -> tuple[Path, str]:
     """Returns the student's folder on this machine, and its revision."""
     job.phase("Fetching the student")
     if not student.is_folder:
-        folder = download(job, student)
+        folder = download(job, student, weights)
         return folder, folder.name
     folder = Path(student.id).expanduser()
     if not (folder / "config.json").is_file():
@@ -47,7 +47,7 @@ def locate(job: Job, student: Student) -> tuple[Path, str]:
     return folder, revision
 
 
-def download(job: Job, student: Student) -> Path:
+def download(job: Job, student: Student, weights: bool = True) -> Path:
     disable_progress_bars()
     try:
         return Path(
@@ -55,7 +55,7 @@ def download(job: Job, student: Student) -> Path:
                 student.id,
                 revision=student.revision or None,
                 allow_patterns=WANTED,
-                ignore_patterns=UNWANTED,
+                ignore_patterns=UNWANTED if weights else [*UNWANTED, "*.safetensors"],
                 tqdm_class=download_bar(job),
             )
         )

@@ -1,9 +1,10 @@
 """The engine's side of a job folder: events out, stop requests in, and one exit path for the result."""
 
 import math
+import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,6 +15,7 @@ from nodeagent.protocol.folder import JobFolder, Task, write_atomically
 from nodeagent.protocol.messages import Result
 
 MIB = 2**20
+Content = bytes | Callable[[], Iterable[bytes]]  # what is too large to hold comes in pieces, again if need be
 WORK = {
     ("transformers", "train"): "nodeagent.engine.train:train",
     ("transformers", "exam"): "nodeagent.engine.exam:sit",
@@ -21,6 +23,12 @@ WORK = {
     ("transformers", "export"): "nodeagent.engine.export.exporting:export",
     ("llama.cpp", "exam"): "nodeagent.engine.export.proof:sit",
 }
+# Only CUDA's own allocator has an exception type for it.
+OUT_OF_MEMORY = ("out of memory", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "Invalid buffer size")
+
+
+def ran_out(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
 
 
 class Ending(Exception):
@@ -69,9 +77,7 @@ class Job:
             work = resolve_name(WORK[getattr(spec, "runtime", "transformers"), spec.kind])
             return work(self, spec)
         except (RuntimeError, MemoryError, OSError) as error:
-            from nodeagent.engine import memory
-
-            if not memory.ran_out(error):
+            if not ran_out(error):
                 raise
             detail = f"Out of memory in the phase “{self._phase[0]}”."
             return Result(outcome="crashed", cause="memory", detail=detail)
@@ -102,7 +108,7 @@ class Job:
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= getattr(self.task.spec, "checkpoint_every", math.inf)
 
-    def save_checkpoint(self, step: int, data: bytes) -> None:
+    def save_checkpoint(self, step: int, data: Content) -> None:
         self.write(self.folder.checkpoint(step), data)
         for older in self.folder.saved_steps()[:-1]:
             self.folder.checkpoint(older).unlink()  # an upload in progress has its own descriptor
@@ -114,14 +120,16 @@ class Job:
         detail = f"The checkpoint at step {step:,} cannot be read."
         return Ending(Result(outcome="crashed", cause="checkpoint", detail=detail, damaged_step=step))
 
-    def write(self, path: Path, data: bytes) -> None:
-        self._with_room(partial(write_atomically, path, data))
+    def write(self, path: Path, data: Content) -> None:
+        self._with_room(lambda: write_atomically(path, data() if callable(data) else data))
 
     def reserve(self, size: int) -> None:
         """Takes the disk space for one save of `size` bytes now, so that a snapshot fits whatever happens."""
         with self.folder.reserve.open("wb") as file:
-            for _ in range(size // MIB + 2):
-                file.write(bytes(MIB))
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size + 2 * MIB)
+            else:
+                file.writelines(bytes(MIB) for _ in range(size // MIB + 2))
 
     def _with_room(self, write: Callable[[], None]) -> None:
         try:

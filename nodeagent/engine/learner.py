@@ -1,80 +1,96 @@
 """A model with its optimiser: takes a step, measures a loss, and gives or takes all of its state."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from nodeagent.engine import devices, lora, memory, plan, prefix
+from nodeagent.engine import check, devices, lora, memory, methods, precision
 from nodeagent.engine.examples import Sequence
 from nodeagent.engine.job import Job
-from nodeagent.engine.loss import token_losses
-from nodeagent.protocol.checkpoint import Progress, Tensors, section
+from nodeagent.engine.passes import OnPass, Work
+from nodeagent.engine.ranks import Ranks
+from nodeagent.protocol import tensors as tensor_files
+from nodeagent.protocol.checkpoint import Progress, section
+from nodeagent.protocol.specs import Recipe
+from nodeagent.protocol.tensors import Lazy, Stored
 
 SMALLEST_PASS = 256
-HALVINGS = 24  # of the loss scale, within one step
 OUT_OF_MEMORY = (
     "Out of memory, even with the smallest passes and gradient checkpointing. "
-    "Use a smaller student, a shorter maximum length or a machine with more memory."
+    "Use a smaller student, a shorter maximum length, QLoRA or a machine with more memory."
 )
 
 
 class Learner:
-    def __init__(self, job: Job, model: Any, progress: Progress, longest: int) -> None:
-        self.job, self.model, self.progress = job, model, progress
-        self.smallest_pass = max(SMALLEST_PASS, longest)  # a pass holds at least one whole sequence
+    def __init__(self, job: Job, model: Any, recipe: Recipe, progress: Progress, ranks: Ranks) -> None:
+        self.job, self.model, self.recipe, self.progress, self.ranks = job, model, recipe, progress, ranks
         self.parameters = lora.parameters(model)
-        self.optimiser = torch.optim.AdamW(self.parameters.values(), weight_decay=0.0)
-        self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
-        self.best: Tensors = {}
-        model.train()
-        remove_dropout(model)
-        self._set_recompute()
+        self.weights = methods.weights(model, recipe)
+        self.optimiser = methods.optimiser(list(self.parameters.values()), recipe)
+        self.best: Stored = {}
+        self.smallest_pass = SMALLEST_PASS
+        if progress.overflowed and self.in_fp16:
+            precision.widen(model)
+        objection = memory.retrying(partial(check.objection, model), lambda: False, OUT_OF_MEMORY)
+        self.fast = not objection
+        if objection:
+            job.log(f"Training in padded batches, which is slower, because {objection}.")
 
-    def step(self, sequences: list[Sequence], lr: float) -> tuple[float, float]:
+    @property
+    def in_fp16(self) -> bool:
+        return precision.of(self.model) == torch.float16
+
+    def step(
+        self, sequences: list[Sequence], lr: float, on_pass: OnPass = lambda _: None
+    ) -> tuple[float, float]:
         """Returns the loss and the gradient norm. If either is not finite, the weights stay as they were."""
-        self.optimiser.param_groups[0]["lr"] = lr
-        scale = self.scaler.get_scale()
-        # fp16 finds its loss scale by overflowing. Skipping those steps would leave their examples out.
-        for _ in range(HALVINGS if self.scaler.is_enabled() else 1):
-            loss = memory.retrying(lambda: self._backward(sequences), self.economise, OUT_OF_MEMORY)
-            self.scaler.unscale_(self.optimiser)
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), 1.0).item()
-            if math.isfinite(loss + norm):
-                self.scaler.step(self.optimiser)
-                self.scaler.update()
-                return loss, norm
-            self.scaler.update()
-            if not math.isfinite(loss):
-                break
-        self.scaler.update(scale)  # the scale was not to blame
+        loss, norm, scale = self._gradient(sequences, on_pass)
+        if not math.isfinite(loss + norm) and self.in_fp16 and self.recipe.precision == "auto":
+            self.job.log(precision.WIDENED)
+            self.progress.overflowed = True
+            precision.widen(self.model)
+            loss, norm, scale = self._gradient(sequences, on_pass)
+        if math.isfinite(loss + norm):
+            if (factor := min(1.0, 1 / (norm + 1e-6)) / scale) != 1:  # clips the norm at one
+                torch._foreach_mul_(self._gradients(), factor)
+            for group in self.optimiser.param_groups:
+                group["lr"] = lr
+            self.optimiser.step()
+            self.ranks.spread()
         return loss, norm
 
-    @torch.no_grad()
+    def _gradient(self, sequences: list[Sequence], on_pass: OnPass) -> tuple[float, float, float]:
+        """fp16 finds its loss scale by overflowing. Skipping those steps would leave their examples out."""
+        for scale in precision.scales(self.progress.scaler) if self.in_fp16 else [1.0]:
+            loss = self._mean_loss(sequences, scale, on_pass)
+            norm = torch.nn.utils.get_total_norm(self._gradients()).item() / scale
+            if math.isfinite(loss + norm) and self.in_fp16:
+                self.progress.scaler = precision.after_success(self.progress.scaler, scale)
+            if math.isfinite(norm) or not math.isfinite(loss):
+                break
+        return loss, norm, scale
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
     def measure(self, sequences: list[Sequence]) -> float:
-        return memory.retrying(
-            lambda: self._mean_loss(sequences, lambda _: None), self.economise, OUT_OF_MEMORY
-        )
+        return self._mean_loss(sequences, None, lambda _: None)
 
-    def _backward(self, sequences: list[Sequence]) -> float:
-        self.optimiser.zero_grad()
-        return self._mean_loss(sequences, lambda share: self.scaler.scale(share).backward())
-
-    def _mean_loss(self, sequences: list[Sequence], use: Callable[[torch.Tensor], None]) -> float:
-        # Dividing by the tokens of the whole step makes its passes add up to one large batch.
+    def _mean_loss(self, sequences: list[Sequence], scale: float | None, on_pass: OnPass) -> float:
+        # Dividing by the tokens of the whole step makes its passes, on all ranks, add up to one large batch.
         tokens = sum(int(sequence.trained.sum()) for sequence in sequences)
-        total = 0.0
-        # Gradient checkpointing keeps no keys and values to share.
-        shared = 0 if self.progress.recompute else prefix.length(self.model, sequences)
-        for group in plan.passes(
-            sequences, lambda each: prefix.cost(len(each), shared), self.progress.pass_tokens
-        ):
-            share = token_losses(self.model, group, shared).sum() / tokens
-            use(share)
-            total += share.item()
-            self.job.pulse()
-        return total
+        weight, progress = scale and scale / tokens, self.progress
+
+        def compute() -> float:
+            dtype = precision.of(self.model)
+            work = Work(sequences, weight, progress.pass_tokens, progress.recompute, self.fast, dtype)
+            return self.ranks.run(work, on_pass)
+
+        return memory.retrying(compute, self.economise, OUT_OF_MEMORY) / tokens
 
     def economise(self) -> bool:
         """Trades speed for memory, with the same mathematics. False when nothing is left to trade."""
@@ -84,53 +100,49 @@ class Learner:
             self.job.log(f"Short of memory: going on with passes of {progress.pass_tokens:,} tokens.")
         elif not progress.recompute and self.model.supports_gradient_checkpointing:
             progress.recompute = True
-            self._set_recompute()
             self.job.log("Short of memory: going on with gradient checkpointing.")
         else:
             return False
         return True
 
-    def _set_recompute(self) -> None:
-        if self.progress.recompute:
-            renamed = getattr(self.model, "activation_checkpointing_enable", None)  # not yet in 5.15
-            (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
+    def keep_as_best(self, weights: Stored | None = None) -> None:
+        """On disk, since a full model has no room for a second copy."""
+        path = self.job.folder.root / "best"
+        self.job.write(path, tensor_files.write(weights or lazily(self.weights), {}).pieces)
+        self.best = tensor_files.read(path)[1]
 
-    def tensors(self) -> Tensors:
-        self.progress.scaler = self.scaler.state_dict()
+    def tensors(self) -> dict[str, np.ndarray | Lazy]:
+        """Views of the state, which are good until the next step."""
         optimiser = {
-            f"{name}:{slot}": value.cpu().numpy()
+            f"{name}:{slot}": value
             for name, parameter in self.parameters.items()
             for slot, value in self.optimiser.state.get(parameter, {}).items()
         }
         sections = {
-            "adapter": lora.weights(self.model),
+            "adapter": lazily(self.weights),
             "best": self.best if self.progress.best_step != self.progress.step else {},
-            "optimiser": optimiser,
-            "rng": {name: state.numpy() for name, state in devices.rng_states(self.model.device).items()},
+            "optimiser": lazily(optimiser),
+            "rng": lazily(devices.rng_states(self.model.device)),
         }
         return {f"{part}/{name}": value for part, group in sections.items() for name, value in group.items()}
 
-    def restore(self, tensors: Tensors) -> None:
-        lora.assign(self.model, section(tensors, "adapter"))
+    def restore(self, tensors: Stored) -> None:
+        lora.copy_into(self.weights, section(tensors, "adapter"))
         if self.progress.best_step is not None:
-            self.best = section(tensors, "best") or section(tensors, "adapter")
-        positions = {name: position for position, name in enumerate(self.parameters)}
-        state: dict[int, dict[str, torch.Tensor]] = {}
+            self.keep_as_best(section(tensors, "best"))
         for key, value in section(tensors, "optimiser").items():
             name, _, slot = key.partition(":")
-            state.setdefault(positions[name], {})[slot] = torch.tensor(value)
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
-        if self.progress.scaler:
-            self.scaler.load_state_dict(self.progress.scaler)
-        states = {name: torch.tensor(value) for name, value in section(tensors, "rng").items()}
+            self.optimiser.state[self.parameters[name]][slot] = lora.tensor(value).to(self.model.device)
+        states = {name: lora.tensor(value) for name, value in section(tensors, "rng").items()}
         devices.restore_rng(self.model.device, states)
 
 
-def remove_dropout(model: Any) -> None:
-    """With dropout, how a step is split into passes would change it."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for name, value in list(vars(module).items()):
-            if "drop" in name and isinstance(value, float):
-                setattr(module, name, 0.0)
+def lazily(tensors: dict[str, torch.Tensor]) -> Stored:
+    def pieces(tensor: torch.Tensor) -> Iterator[bytes]:
+        for piece in tensor.detach().flatten().split(tensor_files.PIECE // tensor.itemsize):
+            yield piece.cpu().numpy().tobytes()
+
+    return {
+        name: Lazy(tuple(each.shape), np.dtype(str(each.dtype).removeprefix("torch.")), partial(pieces, each))
+        for name, each in tensors.items()
+    }

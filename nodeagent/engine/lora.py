@@ -1,16 +1,31 @@
 """Puts LoRA on a student, and moves its weights in and out by their PEFT names."""
 
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from nodeagent.protocol import adapter
 from nodeagent.protocol.checkpoint import Tensors
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Student
+from nodeagent.protocol.tensors import Stored
+
+# Options that a round takes over from an adapter that it continues.
+CARRIED = (
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "layers_pattern",
+    "exclude_modules",
+)
 
 
 def targets(model: Any) -> list[str]:
@@ -35,10 +50,39 @@ def attach(model: Any, rank: int) -> Any:
 
 
 def attach_saved(model: Any, archive: Path) -> Any:
-    config, tensors = adapter.unpack(archive)
-    model = attach(model, config["r"])
-    assign(model, tensors)
+    """Follows the saved config, since an adapter from a user's own script may have any of PEFT's options."""
+    saved, tensors = adapter.unpack(archive)
+    try:
+        model = get_peft_model(model, known_config(saved))
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"The adapter does not fit this student: {str(error).splitlines()[0]}") from error
+    embeddings = any(name.endswith(".base_layer.weight") for name in tensors)
+    copy_into(get_peft_model_state_dict(model, save_embedding_layers=embeddings), tensors)
     return model
+
+
+def known_config(saved: dict[str, Any]) -> Any:
+    if saved.get("peft_type") != "LORA":
+        raise Refusal(f"The adapter is of the type {saved.get('peft_type')}, and only LoRA is supported.")
+    known = {field.name for field in fields(LoraConfig) if field.init}
+    for name in sorted(saved.keys() - known):
+        if saved[name] and isinstance(saved[name], bool | dict | list):
+            raise Refusal(f"The adapter uses {name}, which needs a newer PEFT than this machine has.")
+    # Megatron's options name a module to import.
+    options = {name: saved[name] for name in saved.keys() & known if not name.startswith("megatron")}
+    return LoraConfig(**options | {"inference_mode": False, "base_model_name_or_path": None})
+
+
+def require_plain(model: Any) -> None:
+    """Only plain LoRA on linear layers can go on training."""
+    config = model.peft_config["default"]
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    if (
+        config.init_lora_weights not in (True, False, "gaussian")
+        or any(layer.lora_variant for layer in layers)
+        or not all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in parameters(model))
+    ):
+        raise Refusal("This adapter is more than plain LoRA. Continue it with the method full.")
 
 
 def parameters(model: Any) -> dict[str, torch.nn.Parameter]:
@@ -49,19 +93,23 @@ def weights(model: Any) -> Tensors:
     return {name: p.detach().cpu().numpy().copy() for name, p in parameters(model).items()}
 
 
-def assign(model: Any, tensors: Tensors) -> None:
+def copy_into(own: Mapping[str, torch.Tensor], tensors: Stored) -> None:
     """PEFT's own loader skips names that do not match, which would leave the student bare."""
-    own = parameters(model)
     for name in sorted(own.keys() | tensors.keys()):
         if name not in own or name not in tensors or own[name].shape != tensors[name].shape:
             raise Refusal(f"The adapter does not fit this student: they differ in {name}.")
-        own[name].data.copy_(torch.tensor(tensors[name]))
+        own[name].data.copy_(tensor(tensors[name]))
+
+
+def tensor(stored: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(stored))
 
 
 def saved_config(model: Any, student: Student) -> dict[str, Any]:
-    """Only what `attach` sets, so that older and newer PEFT versions read it alike."""
+    """Only what is set, so that older and newer PEFT versions read it alike."""
     config = model.peft_config["default"]
-    return {
+    carried = {name: listed(getattr(config, name)) for name in CARRIED}
+    return {name: value for name, value in carried.items() if value or type(value) is int} | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": student.id,
@@ -70,7 +118,11 @@ def saved_config(model: Any, student: Student) -> dict[str, Any]:
         "lora_alpha": config.lora_alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(config.target_modules),
+        "target_modules": listed(config.target_modules),
         "fan_in_fan_out": config.fan_in_fan_out,
         "inference_mode": True,
     }
+
+
+def listed(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else value

@@ -1,4 +1,4 @@
-"""The loss of each trained token in one forward pass."""
+"""The plain path: one pass over a padded batch, which any model can take."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,14 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from nodeagent.engine import devices, prefix
+from nodeagent.engine import precision
 from nodeagent.engine.examples import Sequence
 
 CHUNK_LOGITS = 2**27  # half a GiB in fp32, and the backward pass holds three of them
 
 
-def token_losses(model: Any, sequences: list[Sequence], shared: int = 0) -> torch.Tensor:
-    """Returns one fp32 loss for each trained token, in the order of `sequences`, which all begin with the
-    same `shared` tokens."""
+def token_losses(model: Any, sequences: list[Sequence]) -> torch.Tensor:
+    """Returns one fp32 loss for each trained token, in the order of `sequences`."""
     # Padding goes on the right, where causal attention hides it without a mask.
     ids = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
     trained = np.zeros(ids.shape, bool)
@@ -24,8 +23,7 @@ def token_losses(model: Any, sequences: list[Sequence], shared: int = 0) -> torc
         ids[row, : len(sequence)] = sequence.ids
         trained[row, : len(sequence)] = sequence.trained
     tokens = torch.from_numpy(ids).to(model.device)
-    past, tokens = prefix.cached(model, tokens, shared), tokens[:, shared:]
-    predicts = torch.from_numpy(trained[:, shared + 1 :]).to(model.device)
+    predicts = torch.from_numpy(trained[:, 1:]).to(model.device)
     size = max(1, CHUNK_LOGITS // model.get_input_embeddings().num_embeddings)
     targets = tokens[:, 1:][predicts].split(size)
     chunks: list[torch.Tensor] = []
@@ -37,25 +35,21 @@ def token_losses(model: Any, sequences: list[Sequence], shared: int = 0) -> torc
     def later_chunk(chunk: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return through_head(model, tokens[:1, :1], lambda _: chunk, target)
 
-    losses = [through_head(model, tokens[:, :-1], first_chunk, targets[0], **past)]
+    losses = [through_head(model, tokens[:, :-1], first_chunk, targets[0])]
     for chunk, target in zip(chunks[1:], targets[1:], strict=True):
         losses.append(checkpoint(later_chunk, chunk, target, use_reentrant=False))
     return torch.cat(losses)
 
 
 def through_head(
-    model: Any,
-    tokens: torch.Tensor,
-    pick: Callable[[torch.Tensor], torch.Tensor],
-    targets: torch.Tensor,
-    **past: Any,
+    model: Any, tokens: torch.Tensor, pick: Callable[[torch.Tensor], torch.Tensor], targets: torch.Tensor
 ) -> torch.Tensor:
     """Only the hidden states that `pick` returns reach the vocabulary. Swapping them in at the head's door,
     even behind a pass of one token, leaves the model's own treatment of logits, such as a soft cap."""
     hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: pick(hidden[0])[None])
     try:
-        with devices.autocast(model.device, model.dtype):
-            logits = model(input_ids=tokens, **past or {"use_cache": False}).logits[0]
+        with precision.autocast(model):
+            logits = model(input_ids=tokens, use_cache=False).logits[0]
     finally:
         hook.remove()
     return functional.cross_entropy(logits.float(), targets, reduction="none")

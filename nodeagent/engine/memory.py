@@ -1,21 +1,37 @@
-"""Running out of memory: how to know it, and how to try again with less."""
+"""How many tokens fit in memory, how to know that they did not, and how to try again with less."""
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from nodeagent.engine.job import Ending
+from nodeagent.engine.job import Ending, ran_out
 from nodeagent.protocol.messages import Result
 
 T = TypeVar("T")
-# Only CUDA's own allocator has an exception type for it.
-WORDS = ("out of memory", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "Invalid buffer size")
+CPU_PASS = 512  # a CPU's matmuls are at full speed here, so more would only take memory
+MPS_PASS = 2048
+CUDA_PASSES = range(256, 16_385, 256)
+CUDA_SPARE = 2**30  # for a chunk of logits, and the libraries' workspaces
 
 
-def ran_out(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in WORDS)
+def pass_tokens(model: Any, longest: int) -> int:
+    """The budget that a round starts with. Its longest row has to fit anyway."""
+    if model.device.type != "cuda":
+        return max(longest, CPU_PASS if model.device.type == "cpu" else MPS_PASS)
+    torch.cuda.empty_cache()
+    state = 3 * sum(p.nbytes for p in model.parameters() if p.requires_grad)  # gradients and two moments
+    free = torch.cuda.mem_get_info(model.device)[0] - state - CUDA_SPARE
+    fit = 0.7 * free / token_bytes(model)
+    return max(longest, CUDA_PASSES[0], *(tokens for tokens in CUDA_PASSES if tokens <= fit))
+
+
+def token_bytes(model: Any) -> int:
+    """About what the fast path keeps of each token for the backward pass."""
+    config = model.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return config.num_hidden_layers * (10 * config.hidden_size + 3 * inner) * model.dtype.itemsize
 
 
 def retrying(compute: Callable[[], T], economise: Callable[[], bool], last_word: str) -> T:
@@ -26,9 +42,13 @@ def retrying(compute: Callable[[], T], economise: Callable[[], bool], last_word:
         except (RuntimeError, MemoryError) as error:
             if not ran_out(error):
                 raise
-        gc.collect()  # out here, the traceback no longer holds the activations
-        torch.cuda.empty_cache()
-        if torch.backends.mps.is_available():
-            torch.mps.empty_cache()
+        release()  # out here, the traceback no longer holds the activations
         if not economise():
             raise Ending(Result(outcome="failed", cause="memory", detail=last_word))
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

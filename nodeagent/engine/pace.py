@@ -4,6 +4,7 @@ from collections import deque
 
 FIT_AFTER_STEPS = 3
 FIT_MARGIN = 0.85
+FORECAST_SECONDS = 20
 
 
 class Pace:
@@ -32,3 +33,28 @@ class Pace:
         if self._steps < FIT_AFTER_STEPS or (steps - step) * cost <= seconds * 0.95:
             return steps
         return min(steps, step + max(1, int(FIT_MARGIN * seconds / cost)))
+
+
+class Forecast:
+    """The first word on how long a step takes. It goes by tokens, since steps differ in size."""
+
+    def __init__(self, step_tokens: float) -> None:
+        self.step_tokens = step_tokens
+        self.given = False
+        self._steps = self._tokens = 0
+        self._seconds = 0.0
+
+    def step_seconds(self, tokens: int, seconds_in_step: float) -> float | None:
+        """Takes a pass. Answers once: after a few steps, or sooner if they are slow."""
+        self._tokens += tokens
+        seconds = self._seconds + seconds_in_step
+        if self.given or (self._steps < FIT_AFTER_STEPS and seconds < FORECAST_SECONDS):
+            return None
+        self.given = True
+        return seconds / self._tokens * self.step_tokens
+
+    def end_step(self, seconds: float) -> None:
+        self._steps += 1
+        self._seconds += seconds
+        if self._steps == 1:  # it also pays for warming up
+            self._tokens, self._seconds = 0, 0.0

@@ -1,121 +1,71 @@
-"""Finds a student's files, pins their revision, and loads the model."""
+"""Loads a student, bare or with what a round has made of it."""
 
-import hashlib
-import threading
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import disable_progress_bars
-from huggingface_hub.utils import tqdm as hub_tqdm
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
-from nodeagent.engine import devices, memory
-from nodeagent.engine.job import DISK_FULL, Ending, Job
+from nodeagent.engine import lora, precision
+from nodeagent.engine.fetching import first_line, locate  # noqa: F401
+from nodeagent.engine.job import Job, ran_out
+from nodeagent.protocol import adapter
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Loaded
-from nodeagent.protocol.messages import Result
-from nodeagent.protocol.specs import Student
+from nodeagent.protocol.specs import Method, Precision
 
-# No pickles and no code. Mistral's repositories hold the same weights a second time as "consolidated".
-WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-UNWANTED = ["*/*", "consolidated*"]
 # Of a row's length. SmolLM2-135M's end token is 0.014 from a twin; after instruction tuning, 0.14.
 TWIN_DISTANCE = 0.05
 
 
-def digest(paths: Iterable[Path]) -> str:
-    total = hashlib.sha256()
-    for path in sorted(paths):
-        with path.open("rb") as file:
-            total.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()
+def ready(
+    job: Job,
+    folder: Path,
+    revision: str,
+    device: torch.device,
+    archive: Path | None = None,
+    method: Method = "lora",
+    wanted: Precision = "auto",
+) -> Any:
+    """The model that answers: the student, with whatever a round has made of it in `archive`."""
+    if archive and adapter.is_model(archive):
+        return load_archive(job, archive, revision, device, wanted).eval()
+    if method == "scratch" and not archive:
+        return untrained(job, folder, revision, device, precision.choose(device, wanted), seed=0).eval()
+    model = load(job, folder, revision, device, wanted, method == "qlora")
+    if archive:
+        model = lora.attach_saved(model, archive)
+        # Merging is faster, but fewer bits would round much of a small adapter away.
+        exact = model.dtype == torch.float32 and method != "qlora"
+        model = model.merge_and_unload() if exact else model.get_base_model()
+    return model.eval()
 
 
-def locate(job: Job, student: Student) -> tuple[Path, str]:
-    """Returns the student's folder on this machine, and its revision."""
-    job.phase("Fetching the student")
-    if not student.is_folder:
-        folder = download(job, student)
-        return folder, folder.name
-    folder = Path(student.id).expanduser()
-    if not (folder / "config.json").is_file():
-        raise Refusal(f"This machine has no model in {student.id}: a student's folder needs a config.json.")
-    revision = digest(path for pattern in WANTED for path in folder.glob(pattern))
-    if student.revision not in ("", revision):
-        raise Refusal(
-            f"The student in {student.id} is another revision ({revision[:12]}) than the one that this job "
-            f"is pinned to ({student.revision[:12]}). Put the earlier files back, or start a new round."
-        )
-    return folder, revision
+def load_archive(job: Job, archive: Path, revision: str, device: torch.device, wanted: Precision) -> Any:
+    with tempfile.TemporaryDirectory(dir=job.folder.root) as folder:
+        adapter.extract(archive, Path(folder))
+        return load(job, Path(folder), revision, device, wanted)
 
 
-def download(job: Job, student: Student) -> Path:
-    disable_progress_bars()
-    try:
-        return Path(
-            snapshot_download(
-                student.id,
-                revision=student.revision or None,
-                allow_patterns=WANTED,
-                ignore_patterns=UNWANTED,
-                tqdm_class=download_bar(job),
-            )
-        )
-    except Exception as error:  # which HTTP library's errors come through depends on the version
-        if isinstance(error, OSError) and error.errno in DISK_FULL:
-            raise
-        if is_refusal(error) or is_refusal(error.__cause__):
-            raise Refusal(
-                f"The model hub refuses {student.id}. Check the name and the revision; for a gated or "
-                "private model, set HF_TOKEN on the machine before it joins."
-            ) from error
-        reason = first_line(error.__cause__ or error)
-        detail = (
-            f"{student.id} could not be fetched from the model hub. Check the machine's network. {reason}"
-        )
-        raise Ending(Result(outcome="crashed", cause="download", detail=detail)) from error
-
-
-def is_refusal(error: BaseException | None) -> bool:
-    if isinstance(error, HfHubHTTPError):
-        return error.response.status_code in (401, 403, 404)
-    return isinstance(error, HFValidationError)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def download_bar(job: Job) -> type:
-    """huggingface_hub feeds two bars with the same bytes, as received and as written. Either may lead."""
-    lock, furthest = threading.Lock(), 0
-
-    class Bar(hub_tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self.counts_bytes, self.fetched = kwargs.get("unit") == "B", 0
-            super().__init__(*args, **kwargs | {"disable": True})
-
-        def update(self, n: float | None = 1) -> None:
-            nonlocal furthest
-            with lock:
-                self.fetched += int(n or 0)
-                if self.counts_bytes and self.fetched > furthest:
-                    furthest = self.fetched
-                    job.phase("Fetching the student", furthest, max(int(self.total or 0), furthest), "bytes")
-
-    return Bar
-
-
-def load(job: Job, folder: Path, revision: str, device: torch.device) -> Any:
+def load(
+    job: Job,
+    folder: Path,
+    revision: str,
+    device: torch.device,
+    wanted: Precision = "auto",
+    four_bits: bool = False,
+) -> Any:
     job.phase("Loading the student")
     transformers.logging.disable_progress_bar()
-    dtype = devices.weights_dtype(device)
-    try:
+    dtype = precision.choose(device, wanted)
+    options = {"quantization_config": nf4(dtype)} if four_bits else {}
+    with refusing("with safetensors weights", OSError, ValueError, SafetensorError, StrictDataclassError):
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -123,20 +73,59 @@ def load(job: Job, folder: Path, revision: str, device: torch.device) -> Any:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **options,
         )
-    except (OSError, ValueError, SafetensorError) as error:
-        if memory.ran_out(error):
+    if missing := sorted(loading["missing_keys"]):
+        raise Refusal(f"The student's files lack {len(missing)} of its weights, such as {missing[0]}.")
+    if wanted == "auto" and dtype == torch.float16 and precision.overflows(model):
+        precision.widen(model)
+        job.log(precision.WIDENED)
+    announce(job, model, revision, "NF4 weights, " * four_bits)
+    return model
+
+
+def untrained(
+    job: Job, folder: Path, revision: str, device: torch.device, dtype: torch.dtype, seed: int
+) -> Any:
+    """A model of the student's shape. It is drawn on the CPU, so that a seed means the same on any device."""
+    job.phase("Loading the student")
+    torch.manual_seed(seed)
+    # The config is its owner's own work, and a wrong value in it can raise anything.
+    with refusing("with a config.json that describes it", Exception):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    announce(job, model.to(device), revision, "random weights, ")
+    return model
+
+
+@contextmanager
+def refusing(needs: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        if ran_out(error):
             raise MemoryError from error
         raise Refusal(
             "The student cannot be loaded. It must be a causal language model that transformers knows, "
-            f"with safetensors weights. {first_line(error)}"
+            f"{needs}. {first_line(error)}"
         ) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise Refusal(f"The student's files lack {len(missing)} of its weights, such as {missing[0]}.")
-    count = model.num_parameters()
-    text = f"Loaded revision {revision[:12]}: {count:,} parameters, {str(dtype)[6:]} on {device}."
-    job.emit(Loaded(revision=revision, parameters=count, text=text))
-    return model
+
+
+def nf4(dtype: torch.dtype) -> Any:
+    if not find_spec("bitsandbytes"):
+        raise Refusal("QLoRA needs bitsandbytes, which this machine lacks: pip install bitsandbytes.")
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def announce(job: Job, model: Any, revision: str, how: str) -> None:
+    count, dtype = model.num_parameters(), precision.NAMES[model.dtype]
+    text = f"Loaded revision {revision[:12]}: {count:,} parameters, {how}{dtype} on {model.device}."
+    job.emit(Loaded(revision=revision, parameters=count, family=model.config.model_type, text=text))
 
 
 def context_length(model: Any) -> int:

@@ -3,99 +3,98 @@
 import math
 import re
 import time
-from pathlib import Path
+from functools import partial
+from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
-from nodeagent.engine import devices, lora, plan, students
+from nodeagent.engine import devices, fetching, lora, memory, methods, plan, prefix_tree, rendering, students
 from nodeagent.engine.examples import Encoder, Sequence
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.learner import Learner
-from nodeagent.engine.pace import Pace
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.pace import Forecast, Pace
+from nodeagent.engine.ranks import Ranks
+from nodeagent.engine.token_cache import tokenised
 from nodeagent.protocol import adapter, checkpoint
-from nodeagent.protocol.checkpoint import Header, Identity, Progress, Tensors
+from nodeagent.protocol.checkpoint import Header, Identity, Progress
 from nodeagent.protocol.events import Step, Validation
 from nodeagent.protocol.messages import Result
-from nodeagent.protocol.rows import load_lines
-from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
+from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, WHOLE_MODEL, Student, TrainSpec
+from nodeagent.protocol.tensors import Lazy, Stored
+from nodeagent.protocol.units import duration
 
 NON_FINITE_STEPS = 5
 PROBE_TOKENS = 16
 LOG_SECONDS = 2
+SAMPLED_STEPS = 20  # for the size of an average one
 
 
 def train(job: Job, spec: TrainSpec) -> Result:
-    return Training(job, spec).run()
+    with Ranks(job) as ranks:
+        return Training(job, spec, ranks).run()
 
 
 class Training:
-    def __init__(self, job: Job, spec: TrainSpec) -> None:
+    def __init__(self, job: Job, spec: TrainSpec, ranks: Ranks | None = None) -> None:
         self.job, self.spec, self.recipe = job, spec, spec.recipe
-        self.device = devices.claim(job.task.device)
-        saved = newest_checkpoint(job)
-        folder, revision = students.locate(job, pinned(spec.student, saved[0].identity if saved else None))
-        renderer = Renderer(folder)
-        identity = Identity(
-            student=spec.student.id,
-            revision=revision,
-            data=students.digest(job.folder.inputs.iterdir()),
-            tokenizer=renderer.tokenizer_hash,
-            template=renderer.template_hash,
-            system_prompt=spec.system,
-            recipe=spec.recipe,
-        )
+        self.device, ranks = devices.claim(job.task.device), ranks or Ranks(job)
+        saved, tensors = newest_checkpoint(job)
+        student = pinned(spec.student, saved.identity if saved else None)
+        folder, revision = fetching.locate(job, student, weights=spec.recipe.method != "scratch")
+        renderer = rendering.for_student(folder)
+        identity = self._identity(revision, renderer)
         if saved:
-            identity.require(saved[0].identity)
+            identity.require(saved.identity)
 
-        model = students.load(job, folder, revision, self.device)
-        length = min(spec.recipe.max_length, students.context_length(model))
-        self._read_data(renderer, length, model.get_input_embeddings().num_embeddings)
-        if students.cannot_say(model, renderer.end):
-            job.log(
-                f"The student's template ends answers with {renderer.decode([renderer.end])}, a token that "
-                "the student never learned, so it may not learn to stop. Prefer its instruct version."
-            )
-        torch.manual_seed(spec.recipe.seed)
-        start = job.folder.inputs / ADAPTER
-        model = lora.attach_saved(model, start) if start.exists() else lora.attach(model, spec.recipe.rank)
+        ranks.load(folder, revision, spec.recipe.precision)
+        model = methods.trainable(job, folder, revision, self.device, spec.recipe)
+        self._read_data(renderer, model)
+        whole = spec.recipe.method in WHOLE_MODEL
+        if not whole:
+            warn_of_unlearned_end(job, model, renderer)
+        self.files = methods.model_files(folder, model) if whole else {}
+        config = {} if whole else lora.saved_config(model, Student(id=student.id, revision=revision))
 
         steps = plan.total_steps(len(self.examples), spec.recipe)
-        fresh = Progress(steps=steps, pass_tokens=devices.pass_tokens(self.device))
-        self.progress = saved[0].progress if saved else fresh
-        config = lora.saved_config(model, Student(id=spec.student.id, revision=revision))
+        self.progress = saved.progress if saved else Progress(steps=steps, pass_tokens=0)
         self.header = Header(identity=identity, progress=self.progress, adapter_config=config)
-        longest = max(len(s) for sequences in (*self.examples, self.validation) for s in sequences)
-        self.learner = Learner(job, model, self.progress, longest)
+        self.learner = Learner(job, model, spec.recipe, self.progress, ranks)
+        self._size_passes(model)
         if saved:
-            self.learner.restore(saved[1])
+            self.learner.restore(tensors)
             job.log(f"Continuing from the checkpoint at step {self.progress.step:,}.")
-        for _ in range(self.progress.memory_setbacks, job.task.memory_setbacks):
-            self.learner.economise()
-        self.progress.memory_setbacks = job.task.memory_setbacks
-        job.reserve(4 * sum(p.nbytes for p in self.learner.parameters.values()))
+        ranks.join(model)
+        # The weights, their two moments, and the best weights in the checkpoint and beside it.
+        sizes = [each.nbytes for each in (*self.learner.weights.values(), *self.files.values())]
+        job.reserve(5 * sum(sizes))
 
         self.interval = plan.validation_interval(len(self.examples), len(self.validation), spec.recipe)
         self.pace = Pace()
+        self.forecast = Forecast(self._average_step() / (1 + len(ranks.followers)))
         self.setup_seconds = time.monotonic() - job.started
         self.logged_at = -math.inf
         self.bad_steps = 0
 
-    def _read_data(self, renderer: Renderer, length: int, vocabulary: int) -> None:
-        def read(path: Path) -> tuple[Encoder, list[list[Sequence]]]:
-            encoder, size = Encoder(renderer, self.spec.system, length, vocabulary), path.stat().st_size
-            with path.open("rb") as file:
-                rows = load_lines(file)
-                return encoder, encoder.encode(
-                    rows, lambda: job.phase("Tokenising", file.tell(), size, "bytes")
-                )
+    def _identity(self, revision: str, renderer: rendering.Renderer) -> Identity:
+        return Identity(
+            student=self.spec.student.id,
+            revision=revision,
+            data=fetching.digest(self.job.folder.inputs.iterdir()),
+            tokenizer=renderer.tokenizer_hash,
+            template=renderer.template_hash,
+            system_prompt=self.spec.system,
+            recipe=self.recipe,
+        )
 
-        job = self.job
-        encoder, self.examples = read(job.folder.inputs / TRAIN_ROWS)
+    def _read_data(self, renderer: rendering.Renderer, model: Any) -> None:
+        job, length = self.job, min(self.recipe.max_length, students.context_length(model))
+        vocabulary = model.get_input_embeddings().num_embeddings
+        encoder, validator = (Encoder(renderer, self.spec.system, length, vocabulary) for _ in range(2))
+        self.examples = tokenised(job, job.folder.inputs / TRAIN_ROWS, encoder)
         encoder.require_most()
-        validator, held_back = read(job.folder.inputs / VALIDATION_ROWS)
+        held_back = tokenised(job, job.folder.inputs / VALIDATION_ROWS, validator)
         self.validation = [sequence for example in held_back for sequence in example]
+        self.longest = encoder.longest
         preview = encoder.preview(self.examples)
         preview.text = (
             f"{len(self.examples):,} examples have {preview.tokens:,} tokens, "
@@ -106,6 +105,35 @@ class Training:
             job.log("The student has no chat template, so conversations use the plain format.")
         for note in encoder.notes("rows") + validator.notes("validation rows"):
             job.log(note)
+
+    def _size_passes(self, model: Any) -> None:
+        """On the same hardware a checkpoint's passes stay, since other passes would round differently."""
+        progress, learner = self.progress, self.learner
+        own = self.longest - (prefix_tree.trunk(self._batch(1)) if learner.fast else 0)
+        learner.smallest_pass = max(learner.smallest_pass, own)  # a pass holds at least one whole row
+        if progress.hardware != devices.name(self.device):
+            progress.hardware, progress.recompute, progress.memory_setbacks = (
+                devices.name(self.device),
+                False,
+                0,
+            )
+            progress.pass_tokens = memory.pass_tokens(model, self.longest)
+        for _ in range(progress.memory_setbacks, self.job.task.memory_setbacks):
+            learner.economise()
+        progress.memory_setbacks = self.job.task.memory_setbacks
+
+    def _batch(self, step: int) -> list[Sequence]:
+        return [
+            s for index in plan.batch(len(self.examples), self.recipe, step) for s in self.examples[index]
+        ]
+
+    def _computed(self, sequences: list[Sequence]) -> int:
+        return prefix_tree.size(sequences) if self.learner.fast else sum(map(len, sequences))
+
+    def _average_step(self) -> float:
+        """How many tokens a step computes."""
+        steps = range(1, min(SAMPLED_STEPS, plan.steps_per_epoch(len(self.examples), self.recipe)) + 1)
+        return sum(self._computed(self._batch(step)) for step in steps) / len(steps)
 
     def run(self) -> Result:
         job, progress = self.job, self.progress
@@ -125,7 +153,7 @@ class Training:
         if self.bad_steps == progress.step or (progress.best_step is None and not self._weights_work()):
             raise self._diverged()
         job.phase("Saving the adapter")
-        job.write(job.folder.outputs / ADAPTER, adapter.pack(self.header, self.learner.tensors()))
+        job.write(job.folder.outputs / ADAPTER, partial(adapter.stream, self.header, self._tensors()))
         kept = adapter.kept_step(self.header)
         why = ", the best in validation" if progress.best_step else ""
         job.log(f"Kept the adapter from step {kept:,}{why}.")
@@ -135,11 +163,10 @@ class Training:
     def _step(self) -> None:
         progress, began = self.progress, time.monotonic()
         step = progress.step + 1
-        sequences = [
-            s for index in plan.batch(len(self.examples), self.recipe, step) for s in self.examples[index]
-        ]
+        sequences = self._batch(step)
         lr = plan.learning_rate(self.recipe.lr, step, progress.steps)
-        loss, norm = self.learner.step(sequences, lr)
+        loss, norm = self.learner.step(sequences, lr, partial(self._passed, began))
+        self.forecast.end_step(time.monotonic() - began)
         progress.step = step
         self.pace.add(time.monotonic() - began, sum(map(len, sequences)))
         self._fit()
@@ -151,6 +178,17 @@ class Training:
         if self.bad_steps >= NON_FINITE_STEPS:
             raise self._diverged()
 
+    def _passed(self, began: float, sequences: list[Sequence]) -> None:
+        """A step on a CPU can take minutes, so the first estimate does not wait for a whole one."""
+        if self.forecast.given:
+            return
+        if seconds := self.forecast.step_seconds(self._computed(sequences), time.monotonic() - began):
+            left = self.progress.steps - self.progress.step
+            self.job.log(
+                f"At this pace, {left:,} steps take about {duration(left * seconds * (1 + self._overhead))} "
+                f"on this {'CPU' if self.device.type == 'cpu' else 'GPU'}."
+            )
+
     def _weights_work(self) -> bool:
         """A step's loss speaks for the weights before it, so the step that ruins them looks healthy."""
         ids = self.examples[0][0].ids[:PROBE_TOKENS].tolist()
@@ -161,7 +199,7 @@ class Training:
             f"The loss or its gradient is no longer finite at step {self.progress.step:,}. "
             "Start a round with a lower learning rate."
         )
-        if self.learner.scaler.is_enabled():
+        if self.learner.in_fp16:
             detail += f" {devices.FP16_ADVICE}"
         return Ending(Result(outcome="failed", cause="non_finite", detail=detail))
 
@@ -212,7 +250,7 @@ class Training:
         best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
         if best:
             progress.best_step, progress.best_loss = progress.step, loss
-            self.learner.best = lora.weights(self.learner.model)
+            self.learner.keep_as_best()
         self.job.emit(
             Validation(
                 step=progress.step,
@@ -226,8 +264,20 @@ class Training:
     def _save(self) -> None:
         # Weights that give no finite loss must not displace the last good ones.
         if not self.bad_steps and self._weights_work():
-            tensors = self.learner.tensors()
-            self.job.save_checkpoint(self.progress.step, checkpoint.dump(self.header, tensors))
+            self.job.save_checkpoint(
+                self.progress.step, checkpoint.write(self.header, self._tensors()).pieces
+            )
+
+    def _tensors(self) -> Stored:
+        return self.learner.tensors() | {f"files/{name}": data for name, data in self.files.items()}
+
+
+def warn_of_unlearned_end(job: Job, model: Any, renderer: rendering.Renderer) -> None:
+    if renderer.has_tokenizer and students.cannot_say(model, renderer.end):
+        job.log(
+            f"The student's template ends answers with {renderer.decode([renderer.end])}, a token that "
+            "the student never learned, so it may not learn to stop. Prefer its instruct version."
+        )
 
 
 def pinned(student: Student, saved: Identity | None) -> Student:
@@ -237,9 +287,9 @@ def pinned(student: Student, saved: Identity | None) -> Student:
     return student
 
 
-def newest_checkpoint(job: Job) -> tuple[Header, Tensors] | None:
+def newest_checkpoint(job: Job) -> tuple[Header | None, dict[str, Lazy]]:
     if not (steps := job.folder.saved_steps()):
-        return None
+        return None, {}
     try:
         return checkpoint.load(job.folder.checkpoint(steps[-1]))
     except (SafetensorError, ValueError, TypeError, KeyError) as error:

@@ -1,21 +1,24 @@
 """The format of a training checkpoint: one safetensors file, with the rest as JSON in its metadata.
 
-Tensor names start with `adapter/`, `best/`, `optimiser/` or `rng/`. The hub reads checkpoints too, without
-torch, for the adapter of a round that stopped.
+Tensor names start with `adapter/` (the trained weights), `best/`, `optimiser/` or `rng/`. A full model's also
+has its config and tokenizer, as bytes under `files/`. The hub reads checkpoints too, without torch and
+without the student, for the adapter of a round that stopped.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
-from safetensors import safe_open
-from safetensors.numpy import save
 
+from nodeagent.protocol import tensors as tensor_files
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Recipe
+from nodeagent.protocol.tensors import Lazy, Stored
 
 FORMAT = 1
+T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
 
 
@@ -49,32 +52,38 @@ class Progress(BaseModel):
 
     step: int = 0
     steps: int
+    hardware: str = ""  # what the passes were sized for
     pass_tokens: int
     recompute: bool = False  # gradient checkpointing
     memory_setbacks: int = 0
     best_step: int | None = None
     best_loss: float | None = None
     scaler: dict[str, Any] = {}
+    overflowed: bool = False  # in fp16, which the round has given up for fp32
 
 
 class Header(BaseModel):
     format: int = FORMAT
     identity: Identity
     progress: Progress
-    adapter_config: dict[str, Any]
+    adapter_config: dict[str, Any]  # empty for a full model
 
 
-def dump(header: Header, tensors: Tensors) -> bytes:
-    return save(tensors, metadata={"roundhouse": header.model_dump_json()})
+def write(header: Header, tensors: Stored) -> Lazy:
+    return tensor_files.write(tensors, {"roundhouse": header.model_dump_json()})
 
 
-def load(path: Path) -> tuple[Header, Tensors]:
-    with safe_open(path, "np") as file:
-        header = Header.model_validate_json(file.metadata()["roundhouse"])
-        if header.format > FORMAT:
-            raise Refusal(f"The checkpoint has format {header.format}, which needs a newer Roundhouse.")
-        return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def dump(header: Header, tensors: Stored) -> bytes:
+    return b"".join(write(header, tensors).pieces())
 
 
-def section(tensors: Tensors, name: str) -> Tensors:
+def load(path: Path) -> tuple[Header, dict[str, Lazy]]:
+    metadata, tensors = tensor_files.read(path)
+    header = Header.model_validate_json(metadata.get("roundhouse", ""))
+    if header.format > FORMAT:
+        raise Refusal(f"The checkpoint has format {header.format}, which needs a newer Roundhouse.")
+    return header, tensors
+
+
+def section(tensors: Mapping[str, T], name: str) -> dict[str, T]:
     return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}

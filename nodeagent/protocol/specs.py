@@ -14,6 +14,8 @@ ADAPTER = "adapter.tar.gz"
 Method = Literal["lora", "qlora", "full", "scratch"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Runtime = Literal["transformers", "llama.cpp"]
+WHOLE_MODEL = ("full", "scratch")  # the methods whose ADAPTER holds a model folder
+DEFAULT_LR = {"lora": 2e-4, "qlora": 2e-4, "full": 3e-5, "scratch": 6e-4}
 
 
 class Student(BaseModel):

@@ -5,15 +5,21 @@ import itertools
 import shutil
 import tarfile
 
+import numpy as np
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
+from nodeagent.engine.examples import Sequence
 from nodeagent.engine.job import Job
+from nodeagent.engine.rendering import Renderer
 from nodeagent.protocol import adapter, checkpoint, specs
 from nodeagent.protocol.events import EVENT
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
 from nodeagent.protocol.specs import ADAPTER, Answer, ExamSpec, Recipe, Student, TrainSpec
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
 def turns(*texts):
@@ -41,6 +47,15 @@ def plain_losses(model, sequence):
     ids = torch.tensor(sequence.ids).long()
     chances = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(-1)
     return -chances[range(len(ids) - 1), ids[1:]][torch.tensor(sequence.trained[1:])]
+
+
+def padded_batch(sequences, device="cpu"):
+    ids = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
+    mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
+    for row, sequence in enumerate(sequences):
+        ids[row, : len(sequence)], mask[row, : len(sequence)] = torch.tensor(sequence.ids), 1
+        labels[row, : len(sequence)] = torch.tensor(np.where(sequence.trained, sequence.ids, -100))
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "labels": labels.to(device)}
 
 
 class Run(Job):
@@ -81,6 +96,8 @@ class Run(Job):
     @property
     def weights(self):
         self.output()
+        if adapter.is_model(self.folder.outputs / ADAPTER):
+            return load_file(self.peft_folder() / adapter.MODEL_WEIGHTS)
         return adapter.unpack(self.folder.outputs / ADAPTER)[1]
 
     def peft_folder(self):
@@ -122,6 +139,10 @@ class Jobs:
     def sit(self, rows, answer_limit=12, **options):
         spec = ExamSpec(student=self._student(options), answer_limit=answer_limit, **take(options, ExamSpec))
         return self._prepare(spec, {specs.EXAM_ROWS: rows}, **options).finish()
+
+    def sequences(self, rows, student=None):
+        renderer = Renderer(student or self.student)
+        return [Sequence.of(*renderer.turn(row["messages"][:1], row["messages"][1], None)) for row in rows]
 
     def _student(self, options):
         return Student(id=str(options.pop("student", self.student)), revision=options.pop("revision", ""))

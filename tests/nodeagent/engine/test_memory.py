@@ -8,6 +8,11 @@ ROWS = [chat("abcdefghijkl"[n] * (60 + n), f"{n}") for n in range(12)]  # with n
 EXAM = [question("x" * (20 + n), f"{n}") for n in range(12)]
 
 
+@pytest.fixture(autouse=True)
+def room_to_halve_twice(monkeypatch):
+    monkeypatch.setattr(memory, "CPU_PASS", 1024)
+
+
 @pytest.fixture
 def room(monkeypatch):
     """Gives students memory for only so many tokens; gradient checkpointing makes a token cost a tenth."""

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants, file_download
 from safetensors.torch import load_file, save_file
 
-from nodeagent.engine import students
+from nodeagent.engine import fetching
 from nodeagent.protocol.specs import Student
 from tests.nodeagent.engine.jobs import question
 
@@ -146,7 +146,7 @@ def test_a_student_from_the_model_hub_is_pinned_and_no_pickle_or_code_is_fetched
 def test_download_progress_counts_each_byte_once(jobs, hub):
     job, reports = jobs.training(), []
     job.phase = lambda _name, done, total, _unit: reports.append((done, total))
-    students.download(job, Student(id="acme/tiny"))
+    fetching.download(job, Student(id="acme/tiny"))
     done, size = [done for done, _ in reports], sum(map(len, hub.files.values()))
     assert done == sorted(set(done)) and len(done) > 10
     assert reports[-1] == (size, size)

@@ -1,44 +1,31 @@
 import json
 
-import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from nodeagent.engine import devices, learner, lora, plan
-from nodeagent.engine.examples import Sequence
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine import learner, lora, memory, plan
 from nodeagent.engine.train import Training
 from nodeagent.protocol.specs import ADAPTER, Recipe
-from tests.nodeagent.engine.jobs import SUMS, chat, load, plain_losses, question
+from tests.nodeagent.engine.jobs import SUMS, chat, load, padded_batch, plain_losses, question
 
 YES = [chat(f"q{n}", "yes") for n in range(4)]
 
 
-def sequences_of(student, rows):
-    renderer = Renderer(student)
-    return [Sequence.of(*renderer.turn(row["messages"][:1], row["messages"][1], None)) for row in rows]
-
-
 @pytest.mark.parametrize("pass_tokens", [1, 100, 1024])
 def test_passes_of_any_size_train_as_a_plain_loop_on_one_padded_batch(jobs, monkeypatch, pass_tokens):
-    monkeypatch.setattr(devices, "pass_tokens", lambda _: pass_tokens)
+    monkeypatch.setattr(memory, "pass_tokens", lambda *_: pass_tokens)
     run = jobs.train(batch_size=len(SUMS))
 
-    sequences = sequences_of(jobs.student, SUMS)
-    ids = torch.zeros(len(SUMS), max(map(len, sequences)), dtype=torch.long)
-    mask, labels = torch.zeros_like(ids), torch.full_like(ids, -100)
-    for row, sequence in enumerate(sequences):
-        ids[row, : len(sequence)], mask[row, : len(sequence)] = torch.tensor(sequence.ids), 1
-        labels[row, : len(sequence)] = torch.tensor(np.where(sequence.trained, sequence.ids, -100))
+    batch = padded_batch(jobs.sequences(SUMS))
     model = load(jobs.student)
     torch.manual_seed(0)
     model = lora.attach(model, 2)
     optimiser = torch.optim.AdamW(lora.parameters(model).values(), weight_decay=0)
     for event in run.events("step"):
         optimiser.zero_grad()
-        loss = model(input_ids=ids, attention_mask=mask, labels=labels).loss
+        loss = model(**batch).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.param_groups[0]["lr"] = event.lr
@@ -60,20 +47,20 @@ def test_a_students_dropout_is_off(jobs, student, family, config):
     folder = student(family, **config)
     run = jobs.train(student=folder, batch_size=len(SUMS), max_steps=1)
     model = load(folder).eval()
-    expected = torch.cat([plain_losses(model, s) for s in sequences_of(folder, SUMS)]).mean()
+    expected = torch.cat([plain_losses(model, s) for s in jobs.sequences(SUMS, folder)]).mean()
     assert run.losses == [pytest.approx(expected.item(), rel=1e-5)]
 
 
 def test_each_epoch_trains_on_every_example_once(jobs, monkeypatch):
     seen, step = [], learner.Learner.step
 
-    def recording(self, sequences, lr):
+    def recording(self, sequences, *others):
         seen.extend(sequence.ids.tolist() for sequence in sequences)
-        return step(self, sequences, lr)
+        return step(self, sequences, *others)
 
     monkeypatch.setattr(learner.Learner, "step", recording)
     run = jobs.train(epochs=2, max_steps=None)
-    examples = sorted(sequence.ids.tolist() for sequence in sequences_of(jobs.student, SUMS))
+    examples = sorted(sequence.ids.tolist() for sequence in jobs.sequences(SUMS))
     assert sorted(seen[:10]) == sorted(seen[10:]) == examples
     assert seen[:10] != seen[10:]
     assert run.events("step")[-1].epoch == 2
@@ -91,7 +78,7 @@ def test_the_best_validated_adapter_is_the_one_kept(jobs):
     best = min(run.events("validation"), key=lambda event: event.loss)
     assert run.result.summary["step"] == best.step < 20
     model = PeftModel.from_pretrained(load(jobs.student), run.peft_folder())
-    [sequence] = sequences_of(jobs.student, validation)
+    [sequence] = jobs.sequences(validation)
     assert plain_losses(model, sequence).mean().item() == pytest.approx(best.loss, rel=1e-5)
 
 

@@ -1,0 +1,52 @@
+"""One rank's part of a step: its sequences, in passes that fit the memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nodeagent.engine import fast, plan, precision, prefix_tree
+from nodeagent.engine.examples import Sequence
+from nodeagent.engine.job import Job
+from nodeagent.engine.loss import token_losses
+
+OnPass = Callable[[list[Sequence]], None]
+
+
+@dataclass(frozen=True)
+class Work:
+    sequences: list[Sequence]
+    weight: float | None  # of each token's loss in the gradient; with none, no gradient is taken
+    pass_tokens: int
+    recompute: bool  # gradient checkpointing
+    fast: bool
+    dtype: torch.dtype
+
+
+def run(job: Job, model: Any, work: Work, on_pass: OnPass = lambda _: None) -> float:
+    """Returns the sum of the losses, and leaves their gradient in the model."""
+    if work.dtype == torch.float32 != precision.of(model):
+        precision.widen(model)
+    if work.recompute and not model.is_gradient_checkpointing:
+        renamed = getattr(model, "activation_checkpointing_enable", None)  # not yet in 5.15
+        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    model.zero_grad()
+    total = 0.0
+    if work.fast:
+        groups, losses = prefix_tree.passes(work.sequences, work.pass_tokens), fast.losses
+    else:
+        groups, losses = plan.passes(work.sequences, len, work.pass_tokens), padded_losses
+    for group in groups:
+        total += losses(model, group, work.weight).sum().item()
+        job.pulse()
+        on_pass(group)
+    return total
+
+
+def padded_losses(model: Any, sequences: list[Sequence], weight: float | None = None) -> torch.Tensor:
+    with torch.set_grad_enabled(weight is not None):
+        losses = token_losses(model, sequences)
+        if weight is not None:
+            (losses.sum() * weight).backward()
+    return losses.detach()

@@ -1,0 +1,56 @@
+"""Which floating-point type a model computes in, and what fp16 needs so that it does not overflow."""
+
+from typing import Any
+
+import torch
+
+from nodeagent.engine import devices
+from nodeagent.protocol.specs import Precision
+
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+NAMES = {dtype: name for name, dtype in TYPES.items()}
+FIRST_SCALE = 2.0**16
+HALVINGS = 24  # of the loss scale, within one step
+DOUBLING_STEPS = 2000
+WIDENED = "The student overflows in fp16, so it goes on in fp32, which is slower and needs more memory."
+
+
+def choose(device: torch.device, wanted: Precision) -> torch.dtype:
+    return devices.weights_dtype(device) if wanted == "auto" else TYPES[wanted]
+
+
+def of(model: Any) -> torch.dtype:
+    """A model that trains in full keeps fp32 weights, in which small updates are not lost, and may still
+    compute in half."""
+    return getattr(model, "computes_in", model.dtype)
+
+
+def autocast(model: Any) -> torch.autocast:
+    return devices.autocast(model.device, of(model))
+
+
+@torch.no_grad()
+def overflows(model: Any) -> bool:
+    """Models that overflow mostly do so on any text, since their largest activations are at its start."""
+    first = getattr(model.config.get_text_config(), "bos_token_id", None) or 0
+    ids = torch.tensor([[first, *range(1, 8)]], device=model.device)
+    ids %= model.get_input_embeddings().num_embeddings
+    return not model(input_ids=ids, use_cache=False).logits.isfinite().all()
+
+
+def widen(model: Any) -> None:
+    torch.nn.Module.float(model)  # transformers' own refuses a quantised model, whose four bits this keeps
+    model.computes_in = torch.float32
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):  # a layer of bitsandbytes
+            module.compute_dtype = torch.float32
+
+
+def scales(state: dict[str, Any]) -> list[float]:
+    """What to multiply an fp16 loss by, in turn, so that small gradients neither vanish nor overflow."""
+    return [state.get("scale", FIRST_SCALE) / 2**halvings for halvings in range(HALVINGS)]
+
+
+def after_success(state: dict[str, Any], scale: float) -> dict[str, Any]:
+    steps = state.get("steps", 0) + 1 if scale == state.get("scale") else 1
+    return {"scale": scale, "steps": steps} if steps < DOUBLING_STEPS else {"scale": 2 * scale, "steps": 0}
