@@ -5,4 +5,5 @@ class MachinesConfig(AppConfig):
     name = "machines"
 
     def ready(self) -> None:
-        import machines.tasks  # noqa: F401  (registers the chores)
+        import machines.tasks  # registers the chores
+        import machines.web.signing_out  # noqa: F401  (closes sockets when a user or session changes)

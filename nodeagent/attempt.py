@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from nodeagent import transfers
+from nodeagent import extras, transfers
 from nodeagent.client import Client, Unreachable
 from nodeagent.protocol.errors import DISK_FULL, Refusal
 from nodeagent.protocol.events import BaseEvent, Log, Phase
@@ -95,6 +95,7 @@ class Attempt:
             task |= {"deadline": deadline, "memory_setbacks": briefing.memory_setbacks}
             self.folder.task.write_text(Task.model_validate(task).model_dump_json(), "utf-8")
             self.engine_running = True
+            extras.ensure(briefing.spec, self._installing)
             with self.uploader:
                 return Supervisor(self.folder, Limits.from_env(), due).run(self._tend, briefing.environment)
         except Interrupted:
@@ -107,6 +108,12 @@ class Attempt:
             if error.errno in DISK_FULL:
                 return Result(outcome="snapshot", cause="disk")
             return Result(outcome="crashed", cause="exception", detail=f"The agent failed: {error}")
+
+    def _installing(self, line: str) -> None:
+        if self._asked():
+            raise Interrupted
+        if line:
+            self._note(Log(text=line))
 
     def _tend(self) -> str:
         """Runs beside the engine, and brings it the inputs that the job gains meanwhile."""

@@ -15,6 +15,7 @@ from machines.admin import ReadOnlyAdmin
 from nodeagent.protocol.errors import Refusal
 from training import promotions
 from training.exams import evidence
+from training.exports import making
 from training.models import Candidate, Entry, Project, Promotion, Round, Trial
 from training.rounds import control, log
 
@@ -53,7 +54,11 @@ class RoundAdmin(ReadOnlyAdmin):
         "options",
         "chart_and_log",
     ]
-    actions = [round_action("stop", "Stop", control.stop), round_action("resume", "Resume", control.resume)]
+    actions = [
+        round_action("stop", "Stop", control.stop),
+        round_action("resume", "Resume", control.resume),
+        round_action("export", "Export", lambda round: making.ensure(round, making.DEFAULT_QUANT)),
+    ]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Round]:
         return super().get_queryset(request).with_status()

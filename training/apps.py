@@ -2,10 +2,24 @@ from importlib import import_module
 
 from django.apps import AppConfig
 
+# These register chores, or handlers for the endings of jobs.
+REGISTERING = [
+    "chat.jobs",
+    "datasets.importing",
+    "exports.keeping",
+    "exports.proving",
+    "notifications.admin",
+    "notifications.noticing",
+    "outside.material",
+    "rounds.endings",
+    "rounds.preparing",
+    "trials",
+]
+
 
 class TrainingConfig(AppConfig):
     name = "training"
 
     def ready(self) -> None:
-        for module in ("datasets.importing", "rounds.preparing", "rounds.endings", "trials"):
-            import_module(f"training.{module}")  # each registers its chores and handlers
+        for module in REGISTERING:
+            import_module(f"training.{module}")

@@ -9,6 +9,7 @@ from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training.exams import evidence, sittings
 from training.exams.gate import Verdict
+from training.exports import making
 from training.models import Project, Promotion, Round
 from webapp.accounts.models import User
 
@@ -42,7 +43,7 @@ def promote(
         later = " Try again when that has ended." if verdict.pending else ""
         raise Refusal(f"The gate refuses {round} ({verdict.verdict}). {verdict.objections}{later}", 409)
     with transaction.atomic():
-        project = Project.objects.select_for_update().get(pk=round.project_id)
+        project = Project.objects.select_for_update(no_key=True).get(pk=round.project_id)
         require_unchanged(project, live_id(round.project))
         if project.exam_id != round.project.exam_id:
             raise Refusal("The exam has changed meanwhile. Look at the evidence again.", 409)
@@ -57,6 +58,7 @@ def promote(
         )
         withdraw(round)
         _go_live(project, promotion)
+    making.offer(round, making.DEFAULT_QUANT)
     return promotion
 
 
@@ -64,7 +66,7 @@ def promote(
 def rollback(user: User, project: Project, reason: str = "", seen: int | None = None) -> Promotion:
     """Each rollback undoes one more promotion, until nothing is live."""
     require_staff(user, "roll back")
-    project = Project.objects.select_for_update().get(pk=project.pk)
+    project = Project.objects.select_for_update(no_key=True).get(pk=project.pk)
     require_unchanged(project, seen)
     if not project.live:
         raise Refusal(f"{project.name} has no live adapter to roll back.", 409)

@@ -8,6 +8,7 @@ from django.utils import timezone
 from machines import wake
 from machines.chores import chore
 from machines.jobs import moves
+from machines.launchers import credentials
 from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training import projects, students
@@ -57,7 +58,8 @@ def entry_for(user: User, project: Project, name: str) -> Entry:
         return Entry(
             student=round.student, revision=round.revision, parameters=round.parameters, adapter_of=round
         )
-    student = students.pin(name, project.revision if name == project.student else "")
+    token = credentials.hugging_face_token(project.owner_id)
+    student = students.pin(name, project.revision if name == project.student else "", token)
     return Entry(student=student.id, revision=student.revision, parameters=student.parameters)
 
 
@@ -111,7 +113,7 @@ def train(trial: Trial, steps: int) -> None:
     for entry in entries:
         student = Pinned(entry.student, entry.revision, entry.parameters)
         entry.round = creating.record(
-            trial.project, student, datasets, Options(max_steps=steps), system=trial.system
+            trial.project, student, datasets, Options(max_steps=steps, no_gguf=True), system=trial.system
         )
         entry.save()
     Trial.objects.filter(pk=trial.pk).update(train_steps=steps)

@@ -18,6 +18,7 @@ for function in (
     units.percent,
     units.number,
     units.count,
+    units.money,
     answer_text,
 ):
     register.filter(function.__name__, function)

@@ -11,12 +11,13 @@ from machines import wake
 from machines.fleet import bundle
 from machines.jobs import limits, moves
 from machines.jobs.placement import Host, Needs, Slot, Waiting, place
+from machines.launchers import demand
 from machines.models import Attempt, Device, Job, Machine
 
 
 @shared_task
 def place_jobs() -> None:
-    ready = Job.objects.filter(state="queued", ready=True).exclude(kind=Job.OUTSIDE)
+    ready = Job.objects.filter(state="queued", ready=True, owner__is_active=True).exclude(kind=Job.OUTSIDE)
     if not (queued := {job.pk: job for job in ready.prefetch_related("attempts")}):
         return
     plan = place(
@@ -28,6 +29,8 @@ def place_jobs() -> None:
         moves.stop(pk, "displaced", timezone.now())
     for pk, (cause, reason) in plan.waiting.items():
         job = queued[pk]
+        if launching := demand.explain(job):
+            cause, reason = "busy", launching
         if job.reason != reason and Job.objects.filter(pk=pk, state="queued").update(
             cause=cause, reason=reason
         ):

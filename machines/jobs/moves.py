@@ -42,7 +42,7 @@ SNAPSHOTS = {
 @contextmanager
 def locked(job_id: int) -> Iterator[Job]:
     with transaction.atomic():
-        if not (job := Job.objects.select_for_update().filter(pk=job_id).first()):
+        if not (job := Job.objects.select_for_update(no_key=True).filter(pk=job_id).first()):
             raise Refusal("That job has been removed.", ATTEMPT_OVER)
         yield job
 
@@ -168,9 +168,15 @@ def remove(job: Job) -> None:
 def start(job_id: int, device_ids: list[int], now: datetime) -> Attempt | None:
     """Returns nothing if the job, the machine or a device has changed since placement looked."""
     with transaction.atomic():
-        willing = Machine.objects.select_for_update().filter(revoked_at=None, paused=False, leaving=False)
+        willing = Machine.objects.select_for_update(no_key=True).filter(
+            revoked_at=None, paused=False, leaving=False
+        )
         machine = willing.filter(pk__in=Device.objects.filter(pk=device_ids[0]).values("machine")).first()
-        job = Job.objects.select_for_update().filter(pk=job_id, state=State.QUEUED, ready=True).first()
+        job = (
+            Job.objects.select_for_update(no_key=True)
+            .filter(pk=job_id, state=State.QUEUED, ready=True)
+            .first()
+        )
         free = Device.objects.filter(pk__in=device_ids, attempt=None)
         devices = list(free)
         if not (machine and job and len(devices) == len(device_ids)):

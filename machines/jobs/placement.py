@@ -18,6 +18,7 @@ class Needs(BaseModel):
     machine: str = ""  # NAME, or OWNER/NAME for one that is shared
     own_machine: bool = False  # it reads a folder on the machine, which is for the machine's owner alone
     launch: str = ""  # PLATFORM:GPU, where the hub starts a machine while this job waits for one
+    launch_for: int = 0  # the job whose launched machine, and cost cap, this one shares
     gpu_only: bool = False
     began_on_gpu: bool = False
     allow_cpu: bool = False  # the owner's word, which outweighs the two above

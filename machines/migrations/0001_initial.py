@@ -1,4 +1,5 @@
 import django.db.models.deletion
+import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
 
@@ -16,6 +17,27 @@ class Migration(migrations.Migration):
             fields=[
                 ("key", models.CharField(max_length=200, primary_key=True, serialize=False)),
                 ("until", models.DateTimeField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Budget",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("daily_hours", models.FloatField(null=True)),
+                ("prices", models.JSONField(default=dict)),
+                (
+                    "owner",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
             ],
         ),
         migrations.CreateModel(
@@ -120,6 +142,44 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="JoinCode",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", models.CharField(max_length=64, unique=True)),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("shell", "Shell"),
+                            ("colab", "Colab"),
+                            ("kaggle", "Kaggle"),
+                            ("modal", "Modal"),
+                            ("outside", "Outside"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("name", models.CharField(blank=True, max_length=60)),
+                ("reusable", models.BooleanField()),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("expires_at", models.DateTimeField()),
+                ("revoked_at", models.DateTimeField(null=True)),
+                (
+                    "owner",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
             name="Machine",
             fields=[
                 (
@@ -132,7 +192,13 @@ class Migration(migrations.Migration):
                 (
                     "kind",
                     models.CharField(
-                        choices=[("shell", "Shell"), ("colab", "Colab"), ("outside", "Outside")],
+                        choices=[
+                            ("shell", "Shell"),
+                            ("colab", "Colab"),
+                            ("kaggle", "Kaggle"),
+                            ("modal", "Modal"),
+                            ("outside", "Outside"),
+                        ],
                         max_length=16,
                     ),
                 ),
@@ -141,6 +207,7 @@ class Migration(migrations.Migration):
                 ("shared", models.BooleanField(default=False)),
                 ("price", models.FloatField(null=True)),
                 ("leaves_at", models.DateTimeField(null=True)),
+                ("launched_for", models.BigIntegerField(null=True)),
                 ("created_at", models.DateTimeField(auto_now_add=True)),
                 ("revoked_at", models.DateTimeField(null=True)),
                 ("seen_at", models.DateTimeField(null=True)),
@@ -164,7 +231,7 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="JoinCode",
+            name="Launch",
             fields=[
                 (
                     "id",
@@ -172,19 +239,53 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("digest", models.CharField(max_length=64, unique=True)),
+                ("wish", models.CharField(max_length=40)),
+                ("name", models.CharField(max_length=40, unique=True)),
+                ("handle", models.CharField(blank=True, max_length=100)),
+                ("sealed_program", models.TextField()),
+                ("price", models.FloatField(null=True)),
+                ("seconds_allowed", models.IntegerField()),
                 (
-                    "kind",
+                    "state",
                     models.CharField(
-                        choices=[("shell", "Shell"), ("colab", "Colab"), ("outside", "Outside")],
+                        choices=[
+                            ("starting", "Starting"),
+                            ("joined", "Joined"),
+                            ("stopping", "Stopping"),
+                            ("ended", "Ended"),
+                            ("refused", "Refused"),
+                        ],
+                        default="starting",
                         max_length=16,
                     ),
                 ),
-                ("name", models.CharField(blank=True, max_length=60)),
-                ("reusable", models.BooleanField()),
-                ("created_at", models.DateTimeField(auto_now_add=True)),
-                ("expires_at", models.DateTimeField()),
-                ("revoked_at", models.DateTimeField(null=True)),
+                ("cause", models.CharField(blank=True, max_length=32)),
+                ("reason", models.TextField(blank=True)),
+                ("news", models.TextField(blank=True)),
+                ("asks", models.SmallIntegerField(default=0)),
+                ("heeded", models.BooleanField(default=False)),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("look_at", models.DateTimeField()),
+                ("began_at", models.DateTimeField(null=True)),
+                ("silent_since", models.DateTimeField(null=True)),
+                ("dismiss_at", models.DateTimeField(null=True)),
+                ("ended_at", models.DateTimeField(db_index=True, null=True)),
+                (
+                    "code",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.RESTRICT, to="machines.joincode"
+                    ),
+                ),
+                (
+                    "job",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="launches",
+                        to="machines.job",
+                    ),
+                ),
                 (
                     "owner",
                     models.ForeignKey(
@@ -195,14 +296,25 @@ class Migration(migrations.Migration):
                 ),
                 (
                     "machine",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="codes",
-                        to="machines.machine",
+                    models.OneToOneField(
+                        null=True, on_delete=django.db.models.deletion.SET_NULL, to="machines.machine"
                     ),
                 ),
             ],
+            options={
+                "verbose_name_plural": "launches",
+                "ordering": ["-pk"],
+            },
+        ),
+        migrations.AddField(
+            model_name="joincode",
+            name="machine",
+            field=models.ForeignKey(
+                null=True,
+                on_delete=django.db.models.deletion.CASCADE,
+                related_name="codes",
+                to="machines.machine",
+            ),
         ),
         migrations.CreateModel(
             name="Device",
@@ -315,7 +427,7 @@ class Migration(migrations.Migration):
                     "owner",
                     models.ForeignKey(
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="+",
+                        related_name="files",
                         to=settings.AUTH_USER_MODEL,
                     ),
                 ),
@@ -357,6 +469,33 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Credential",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("service", models.CharField(max_length=16)),
+                ("sealed", models.TextField()),
+                ("stored_at", models.DateTimeField(auto_now=True)),
+                (
+                    "owner",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("owner", "service"), name="one_credential_a_service")
+                ],
+            },
         ),
         migrations.CreateModel(
             name="Event",
@@ -403,6 +542,12 @@ class Migration(migrations.Migration):
                 condition=models.Q(("revoked_at", None)),
                 fields=("owner", "name"),
                 name="one_machine_of_a_name",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="launch",
+            constraint=models.UniqueConstraint(
+                condition=models.Q(("ended_at", None)), fields=("job",), name="one_open_launch"
             ),
         ),
         migrations.AddConstraint(

@@ -7,8 +7,9 @@ from ninja import Field, Router, Schema
 from machines.files import downloads
 from machines.fleet import bundle, joining, presence, script
 from machines.jobs import checkpoints, limits, moves
-from machines.models import JobFile
-from machines.web.auth import AttemptAuth, FromAttempt, FromMachine, MachineAuth
+from machines.launchers import credentials
+from machines.models import Attempt, JobFile
+from machines.web.auth import AttemptAuth, FromAttempt, FromMachine, MachineAuth, limit_guesses
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.messages import Briefing, CheckpointRef, Report
 from webapp.accounts import address
@@ -32,6 +33,7 @@ class Lines(Schema):
 def register(request: HttpRequest, new: Registration) -> dict[str, str]:
     if new.hub != Hub.get().uid.hex:
         raise Refusal("Another hub now answers at this address. Mint a join code on that one.", 403)
+    limit_guesses(new.token, new.code)
     machine = joining.register(new.token, new.code, new.hostname)
     return {"name": machine.name, "owner": machine.owner.username, "agent": bundle.current().sha256}
 
@@ -64,9 +66,18 @@ def briefing(request: FromAttempt) -> Briefing:
         ],
         seconds_left=job.seconds_left(timezone.now()),
         snapshot_in=limits.snapshot_in(request.auth, timezone.now()),
+        environment=environment(request.auth),
         memory_setbacks=job.attempts.filter(cause="memory").count(),
         stored_events=request.auth.events_count,
     )
+
+
+def environment(attempt: Attempt) -> dict[str, str]:
+    """On a shared machine, neither owner's Hugging Face token may serve the other."""
+    if attempt.job.owner_id != attempt.machine.owner_id:
+        return {"HF_TOKEN": "", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    token = credentials.hugging_face_token(attempt.job.owner_id)
+    return {"HF_TOKEN": token} if token else {}
 
 
 @router.get("node/attempt/files/{int:pk}")

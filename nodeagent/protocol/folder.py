@@ -1,6 +1,7 @@
 """A job's folder: all that passes between the agent and the engine."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -59,12 +60,12 @@ class JobFolder:
         return Result.model_validate_json(self.result.read_bytes()) if self.result.exists() else None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     """After a kill or a power cut, `path` is either whole or as it was before."""
     unfinished = path.with_name(f".{path.name}.part")
     try:
         with unfinished.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)

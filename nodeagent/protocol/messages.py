@@ -24,6 +24,7 @@ Cause = OwnerCause | MachineCause
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")]
+Serial = Annotated[int, Field(ge=0, lt=2**63)]
 Mib = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -48,19 +49,19 @@ class Inventory(BaseModel):
 class Heartbeat(BaseModel):
     type: Literal["heartbeat"] = "heartbeat"
     version: int = VERSION
-    beat: int
+    beat: Serial
     instance: str = Field(max_length=32)  # new for each start of the agent
     agent: str = Field(max_length=64)  # the hash of the code that it runs
     inventory: Inventory
-    held: list[int] = []  # attempts that occupy a device, or have something left to deliver
+    held: list[Serial] = []  # attempts that occupy a device, or have something left to deliver
     leaving: bool = False
     log: list[str] = []
 
 
 class Events(BaseModel):
     type: Literal["events"] = "events"
-    attempt: int
-    first: int = Field(ge=1)  # an attempt numbers its events from one
+    attempt: Serial
+    first: int = Field(ge=1, lt=2**63)  # an attempt numbers its events from one
     events: list[Event]
 
 

@@ -35,6 +35,11 @@ def number(value: Amount, spec: str = ",.0f") -> str:
     return format(value, spec) if isinstance(value, int | float) else DASH
 
 
+def money(value: Amount) -> str:
+    """In whatever currency the owner gave prices. What is less than a cent still shows."""
+    return number(value, ".2g" if isinstance(value, int | float) and 0 < value < 0.1 else ",.2f")
+
+
 def count(value: Amount) -> str:
     """Of parameters: 135M, 1.7B."""
     if not isinstance(value, int | float):

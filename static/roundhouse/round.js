@@ -16,15 +16,17 @@ for (const name of ["smooth", "logarithmic"]) {
 }
 
 listen(document.getElementById("round").dataset.socket, {
-  pause: 250,
+  pause: 50,
   ready: () => cursor,
   async receive(news) {
     cursor = news.cursor;
     if (news.tail) log.reset(news.tail);
     log.append(news.lines);
     if (news.chart) chart.data = news.chart;
-    if (news.points) Object.assign(chart.data, { loss: [...chart.data.loss, ...news.points], steps: news.steps });
-    if (news.chart || news.points.length) chart.draw();
+    // A chart may have been read after the events that follow it.
+    const points = news.points.filter(([step]) => step > (chart.data.loss.at(-1)?.[0] ?? 0));
+    if (points.length) Object.assign(chart.data, { loss: [...chart.data.loss, ...points], steps: news.steps });
+    if (news.chart || points.length) chart.draw();
     await released();
     for (const [id, html] of Object.entries(news.parts)) redraw(document.getElementById(id), html);
     document.title = document.querySelector("[data-title]").dataset.title;

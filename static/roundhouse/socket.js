@@ -16,7 +16,9 @@ export function listen(path, { pause, ready = () => "", receive }) {
         setTimeout(ask, pause);
       }
     };
-    socket.onclose = () => {
+    socket.onclose = (event) => {
+      // Signed out. If that came with a new password, a new cookie is on its way.
+      if (event.code === 4401) return void setTimeout(() => location.reload(), 1000);
       offline.hidden = ++failures < 3;
       setTimeout(connect, Math.min(500 * failures, 5000));
     };
@@ -31,7 +33,7 @@ export function redraw(part, html) {
   if (drawn.get(part) === html) return;
   drawn.set(part, html);
   const focused = part.contains(document.activeElement) && document.activeElement.id;
-  const kept = [...part.querySelectorAll("details[id], input[id]")];
+  const kept = [...part.querySelectorAll("details[id], input[id], select[id]")];
   part.innerHTML = html;
   for (const old of kept) {
     const fresh = document.getElementById(old.id);

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from machines.jobs.placement import Host, Needs, Slot, Waiting, place
 
 
@@ -73,3 +75,52 @@ def test_what_began_on_a_gpu_waits_for_one_unless_its_owner_says_otherwise():
 
 def test_a_machine_where_it_crashed_is_the_second_choice():
     assert place([job(troubled_on=[1])], [host(1, gpu(1)), host(2, gpu(2, 5_000))]).placed == {1: [2]}
+
+
+def test_several_gpus_are_all_in_one_machine():
+    hosts = [host(1, gpu(1), name="one"), host(2, gpu(2), gpu(3, 2_000), gpu(4), cpu(5), name="three")]
+    assert place([job(gpus=2, gpu_mib=9_000)], hosts).placed == {1: [2, 4]}
+    assert "needs 2 GPUs; one offers 1" in reason(job(gpus=2), hosts[0])[1]
+    assert "three has 2.0 GiB free" in reason(job(gpus=3, gpu_mib=9_000), hosts[1])[1]
+    assert reason(job(gpus=2), host(1, gpu(1), gpu(2, busy=True)))[0] == "busy"
+    assert "needs 16.0 GiB of RAM" in reason(job(gpus=2, ram_mib=8_192), host(1, gpu(1), gpu(2)))[1]
+
+
+def test_a_job_that_yields_is_displaced_only_for_work_that_can_use_its_device():
+    chatting = host(1, replace(gpu(1, busy=True), yielder=7), replace(gpu(2, busy=True), yielder=8))
+    assert place([job()], [chatting]).displaced == {7}
+    assert place([job(1), job(2)], [chatting]).displaced == {7, 8}
+    assert not place([job(gpu_mib=99_000), job(2, yields=True)], [chatting]).displaced
+    assert not place([job()], [chatting, host(2, gpu(3))]).displaced
+
+
+def test_a_capped_job_goes_only_where_the_price_is_known():
+    capped = replace(job(), capped=True)
+    assert place([capped], [host(1, gpu(1)), replace(host(2, cpu(2)), priced=True)]).placed == {1: [2]}
+
+
+def shared(*slots, users=()):
+    return replace(host(9, *slots, name="lab", owner=9), shared_as="ada/lab", users=users)
+
+
+def test_a_shared_machine_serves_whoever_used_it_least_recently():
+    jobs = [replace(job(number), owner=owner) for number, owner in enumerate([1, 1, 1, 2, 3, 2], 1)]
+    assert list(place(jobs, [shared(gpu(1), users=(2, 3, 1))]).placed) == [4]
+    assert list(place(jobs, [shared(gpu(1), users=(2, 1))]).placed) == [5]
+    assert list(place(jobs, [shared(gpu(1), gpu(2), gpu(3), users=(2, 3, 1))]).placed) == [4, 5, 1]
+    waiting = place(jobs, [shared(gpu(1, busy=True), users=(2, 3, 1))]).waiting
+    for position, number in enumerate([4, 5, 1, 6, 2, 3], 1):
+        assert waiting[number][1].endswith(f"lab is busy. It is number {position} of 6 in the queue.")
+
+
+def test_an_owner_whose_job_does_not_fit_holds_nobody_up_at_a_shared_machine():
+    jobs = [job(1), replace(job(2, gpu_mib=99_000), owner=2)]
+    assert place(jobs, [shared(gpu(1), users=(2, 1))]).placed == {1: [1]}
+
+
+def test_a_shared_machine_keeps_its_folders_and_comes_after_ones_own():
+    assert not place([job(own_machine=True)], [shared(gpu(1))]).placed
+    assert place([replace(job(own_machine=True), owner=9)], [shared(gpu(1))]).placed
+    assert place([job()], [shared(gpu(1)), host(2, gpu(2, 9_000))]).placed == {1: [2]}
+    assert place([job(machine="ada/lab")], [shared(gpu(1)), host(2, gpu(2))]).placed == {1: [1]}
+    assert not place([job(machine="lab")], [shared(gpu(1))]).placed

@@ -56,7 +56,7 @@ class Person:
 
     def train(self, project="colours", content=None, **options):
         datasets = options.pop("datasets", None) or [self.dataset(content)["id"]]
-        new = {"project": project, "student": STUDENT, "datasets": datasets} | options
+        new = {"project": project, "student": STUDENT, "datasets": datasets, "no_gguf": True} | options
         return Round.objects.get(pk=self.api("POST", "rounds", new)["id"])
 
     def round(self, round):

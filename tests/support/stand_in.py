@@ -13,6 +13,7 @@ from machines.fleet.presence import Connection
 from machines.models import Attempt
 from nodeagent.protocol import checkpoint
 from nodeagent.protocol.events import Step
+from nodeagent.protocol.exporting import ADAPTER_GGUF, MERGED_GGUF, MODELFILE, OLLAMA_REQUEST
 from nodeagent.protocol.messages import ATTEMPT_HEADER, DeviceInfo, Events, Heartbeat, Inventory
 from nodeagent.protocol.rows import answer_text
 from nodeagent.protocol.specs import ADAPTER, ANSWERS, EXAM_ROWS, Answer, Recipe
@@ -38,12 +39,12 @@ def body(response):
 
 
 class StandIn:
-    def __init__(self, person, name="box", gpus=()):
+    def __init__(self, person, name="box", gpus=(), programs=()):
         self.token = f"rhm_{secrets.token_hex(32)}"
         self.machine = joining.register(self.token, joining.mint(person.user, name=name)[1], "host")
         self.connection = Connection(self.token)
         self.inventory = Inventory(
-            devices=[CPU, *gpus], ram_mib=16000, ram_free_mib=12000, disk_free_mib=50000
+            devices=[CPU, *gpus], ram_mib=16000, ram_free_mib=12000, disk_free_mib=50000, programs=programs
         )
         self.beats, self.held = 0, []
         self.beat()
@@ -129,11 +130,20 @@ class StandIn:
         content = "".join(each.model_dump_json() + "\n" for each in answers).encode()
         self.report("done", {ANSWERS: content}, summary={"revision": REVISION, "rows_per_second": 2.0})
 
-    def work(self, adapter=right, bare=wrong):
-        """Does every job that comes. `adapter` and `bare` give a model's answer to an exam row."""
+    def finish_export(self):
+        names = [MERGED_GGUF, MODELFILE, OLLAMA_REQUEST] if self.attempt.job.spec["quant"] else [ADAPTER_GGUF]
+        outputs = {name: secrets.token_bytes(64) for name in names}
+        self.report("done", outputs, summary={"versions": {"gguf": "0.19"}, "notes": []})
+
+    def work(self, adapter=right, bare=wrong, exported=right):
+        """Does every job that comes. Each argument gives a model's answer to an exam row."""
         while attempt := self.take():
             if attempt.job.kind == "train":
                 self.steps(1, 3)
                 self.finish_training()
+            elif attempt.job.kind == "export":
+                self.finish_export()
+            elif attempt.job.spec["runtime"] == "llama.cpp":
+                self.finish_sitting(exported)
             else:
                 self.finish_sitting(adapter if attempt.job.sitting.adapter else bare)

@@ -74,4 +74,8 @@ def test_out_of_the_model_hubs_reach_the_machine_does_the_pinning(monkeypatch):
 
 
 def test_the_default_student_fits_a_t4_and_a_larger_one_does_not():
-    assert students.needs(2_030_000_000, 2048, 16).gpu_mib < 15_000 < students.needs(8e9, 2048, 16).gpu_mib
+    def gpu_mib(parameters, method="lora"):
+        return students.needs("acme/x", parameters, 2048, method, rank=16).gpu_mib
+
+    assert gpu_mib(2_030_000_000) < 15_000 < gpu_mib(8e9)
+    assert gpu_mib(8e9, "qlora") < 15_000 < gpu_mib(2_030_000_000, "full")

@@ -11,8 +11,8 @@ from django.conf import settings
 from django.db import transaction
 
 from machines import wake
-from machines.chores import chore
-from machines.files import store
+from machines.chores import OUTAGES, chore
+from machines.files import quota, store
 from machines.models import StoredFile
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, dump_line
@@ -39,6 +39,8 @@ def import_dataset(dataset: Dataset) -> None:
         ending = {"state": State.UNCLEAR, "reason": str(unclear)}
     except Refusal as refusal:
         ending = {"state": State.FAILED, "reason": str(refusal)}
+    except OUTAGES:  # no fault of the file, so the chore is tried again
+        raise
     except Exception as error:  # or one bad file would be tried for ever
         logger.exception("Importing dataset %s failed.", dataset.pk)
         ending = {
@@ -57,6 +59,7 @@ def fetch(dataset: Dataset) -> StoredFile:
         raise Refusal("A Hugging Face dataset is named as hf:OWNER/NAME, or hf:OWNER/NAME:SPLIT.")
     with store.scratch() as folder:
         path, name = hub.fetch(*remote, folder, limits())
+        quota.require(dataset.owner_id, path.stat().st_size)
         store.require_room(path.stat().st_size)
         with path.open("rb") as file:
             source = store.save(dataset.owner_id, name, iter(lambda: file.read(store.CHUNK_BYTES), b""))
@@ -65,6 +68,7 @@ def fetch(dataset: Dataset) -> StoredFile:
 
 
 def read(dataset: Dataset, source: StoredFile) -> dict[str, Any]:
+    quota.require(dataset.owner_id, source.size)
     store.require_room(source.size)
     with store.on_disk(source) as path:
         mapping = Mapping(**dataset.mapping)

@@ -5,11 +5,14 @@ import json
 from dataclasses import dataclass, replace
 
 from django.db import transaction
+from django.db.models import RestrictedError
+from django.utils import timezone
 
 from machines.jobs import moves
 from machines.jobs.placement import Needs
 from machines.models import Job, StoredFile
-from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, ExamSpec, Student
+from nodeagent.protocol.exporting import LLAMA_SERVER, MERGED_GGUF
+from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, ExamSpec, Method, Precision, Student
 from training import students
 from training.exams import leaks
 from training.exams.figures import figures
@@ -27,22 +30,33 @@ class Model:
     parameters: int | None
     system: str
     adapter: StoredFile | None = None
+    method: Method = "lora"
+    precision: Precision = "auto"
+    gguf: StoredFile | None = None  # the merged file, which sits in the adapter's place
 
-    def key(self, exam: Exam, runtime: str = "transformers") -> str:
-        parts = [
-            exam.pk,
-            self.student,
-            self.revision,
-            self.adapter and self.adapter.sha256,
-            self.system,
-            runtime,
-        ]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    @property
+    def runtime(self) -> str:
+        """With whatever else changes the answers of the same weights."""
+        if self.gguf:
+            return f"llama.cpp {self.gguf.sha256[:16]}"
+        words = {"nf4": self.method == "qlora", "untrained": self.method == "scratch" and not self.adapter}
+        words[self.precision] = self.precision != "auto"
+        return " ".join(["transformers", *(word for word, applies in words.items() if applies)])
+
+
+def key_of(exam: Exam, model: Model | Sitting) -> str:
+    adapter = model.adapter and model.adapter.sha256
+    parts = [exam.pk, model.student, model.revision, adapter, model.system, model.runtime]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def of_round(round: Round) -> Model:
     label = f"{round}{' (partial)' if round.partial else ''}"
-    return Model(label, round.student, round.revision, round.parameters, round.system, round.adapter)
+    student, precision = (
+        (round.student, round.revision, round.parameters),
+        round.options.get("precision", "auto"),
+    )
+    return Model(label, *student, round.system, round.adapter, round.method, precision)
 
 
 def bare(round: Round) -> Model:
@@ -60,18 +74,29 @@ def rival(round: Round) -> Model:
 
 
 def existing(exam: Exam, model: Model) -> Sitting | None:
-    return Sitting.objects.filter(key=model.key(exam)).select_related("job", "exam").first()
+    return Sitting.objects.filter(key=key_of(exam, model)).select_related("job", "exam").first()
 
 
 def of_live(project: Project) -> Sitting | None:
-    live = live_round(project)
-    return existing(project.exam, of_round(live)) if project.exam and live else None
+    return of_each_live([project])[0]
+
+
+def of_each_live(projects: list[Project]) -> list[Sitting | None]:
+    """In one query, however many projects there are."""
+    keys = [
+        key_of(project.exam, of_round(live)) if project.exam and (live := live_round(project)) else ""
+        for project in projects
+    ]
+    found = Sitting.objects.select_related("job", "exam").in_bulk(
+        [key for key in keys if key], field_name="key"
+    )
+    return [found.get(key) for key in keys]
 
 
 @transaction.atomic
 def ensure(exam: Exam, model: Model, near: Job | None = None) -> Sitting:
     """A new sitting goes where `near` was to go: to the same named machine, or to a GPU."""
-    project = Project.objects.select_for_update().get(pk=exam.project_id)
+    project = Project.objects.select_for_update(no_key=True).get(pk=exam.project_id)
     if sitting := existing(exam, model):
         if sitting.job.state != Job.State.CANCELLED:
             moves.resume(sitting.job_id)  # if it was stopped, or failed
@@ -85,7 +110,8 @@ def ensure(exam: Exam, model: Model, near: Job | None = None) -> Sitting:
         revision=model.revision,
         adapter=model.adapter,
         system=model.system,
-        key=model.key(exam),
+        runtime=model.runtime,
+        key=key_of(exam, model),
         label=model.label,
         job=job,
     )
@@ -94,15 +120,26 @@ def ensure(exam: Exam, model: Model, near: Job | None = None) -> Sitting:
         student=Student(id=model.student, revision=model.revision),
         system=model.system,
         answer_limit=exam.answer_limit,
+        runtime="llama.cpp" if model.gguf else "transformers",
+        method=model.method,
+        precision=model.precision,
     )
-    needs = students.needs(model.parameters, min(exam.longest_row // 3, 1024))
-    if near:
-        needs = needs.model_copy(
-            update=Needs(**near.needs).model_dump(include={"machine", "began_on_gpu", "allow_cpu"})
-        )
-    inputs = {EXAM_ROWS: exam.file} | ({ADAPTER: model.adapter} if model.adapter else {})
-    moves.release(job.pk, spec.model_dump(), needs, inputs)
+    weights = {MERGED_GGUF: model.gguf} if model.gguf else {ADAPTER: model.adapter} if model.adapter else {}
+    moves.release(job.pk, spec.model_dump(), needs(exam, model, near), {EXAM_ROWS: exam.file} | weights)
     return sitting
+
+
+def needs(exam: Exam, model: Model, near: Job | None) -> Needs:
+    own = students.needs(model.student, model.parameters, min(exam.longest_row // 3, 1024), model.method)
+    if model.gguf:
+        mib = model.gguf.size // 2**20 + 512
+        on_llama = {"programs": [LLAMA_SERVER], "prefers_cpu": True, "gpu_mib": 0}
+        return own.model_copy(update=on_llama | {"cpu_mib": mib, "ram_mib": mib, "disk_mib": mib})
+    own.disk_mib += 2 * model.adapter.size // 2**20 if model.adapter else 0
+    if not near:
+        return own
+    inherited = Needs(**near.needs).model_dump(include={"machine", "launch", "began_on_gpu", "allow_cpu"})
+    return own.model_copy(update=inherited | {"launch_for": near.pk})
 
 
 def score(sitting: Sitting) -> None:
@@ -112,9 +149,21 @@ def score(sitting: Sitting) -> None:
     with transaction.atomic():
         if not students.is_pinned(sitting.revision):  # only now is it known which model sat
             sitting.revision = sitting.job.summary["revision"]
-            model = Model("", sitting.student, sitting.revision, None, sitting.system, sitting.adapter)
-            sitting.key = None if existing(sitting.exam, model) else model.key(sitting.exam)
+            key = key_of(sitting.exam, sitting)
+            sitting.key = None if Sitting.objects.filter(key=key).exists() else key
         sitting.save(update_fields=["score", "figures", "revision", "key"])
+
+
+def discard(sitting: Sitting) -> bool:
+    """Removes a sitting, unless something still shows it."""
+    try:
+        with transaction.atomic():
+            Sitting.objects.filter(pk=sitting.pk).delete()
+    except RestrictedError:
+        return False
+    moves.cancel(sitting.job_id, timezone.now())
+    moves.remove(sitting.job)
+    return True
 
 
 def is_awaited(sitting: Sitting, round: Round | None, entry: Entry | None = None) -> bool:

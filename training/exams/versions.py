@@ -74,7 +74,7 @@ def with_scorer(exam: Exam, scorer: str) -> Exam:
 @transaction.atomic
 def adopt(project: Project, exam: Exam) -> Exam:
     """An exam that the project has had before is the same version again, with its sittings."""
-    locked = Project.objects.select_for_update().get(pk=project.pk)
+    locked = Project.objects.select_for_update(no_key=True).get(pk=project.pk)
     identity = {"file__sha256": exam.file.sha256, "scorer": exam.scorer, "answer_limit": exam.answer_limit}
     if known := project.exams.filter(**identity).first():
         exam = known

@@ -1,5 +1,6 @@
 import django.core.validators
 import django.db.models.deletion
+import django.utils.timezone
 from django.conf import settings
 from django.db import migrations, models
 
@@ -13,6 +14,50 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.CreateModel(
+            name="AllowedService",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "address",
+                    models.CharField(
+                        help_text="Such as slack://, ntfys://ntfy.sh, jsons://hooks.example.org:8443 or mailtos://smtp.example.org:587. The hub will connect there for any owner.",
+                        max_length=300,
+                        unique=True,
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["address"],
+            },
+        ),
+        migrations.CreateModel(
+            name="Notice",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "occasion",
+                    models.CharField(
+                        choices=[("ended", "Ended"), ("waiting", "Waiting"), ("requested", "Requested")],
+                        max_length=16,
+                    ),
+                ),
+                ("at", models.DateTimeField()),
+                ("title", models.TextField()),
+                ("body", models.TextField()),
+                ("topic", models.CharField(blank=True, max_length=16)),
+            ],
+        ),
         migrations.CreateModel(
             name="Dataset",
             fields=[
@@ -79,6 +124,48 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Destination",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(blank=True, max_length=60)),
+                ("service", models.CharField(max_length=300)),
+                ("sealed_url", models.TextField()),
+                ("done", models.BooleanField(default=True, verbose_name="A round is done")),
+                (
+                    "failed",
+                    models.BooleanField(
+                        default=True, verbose_name="A round fails, or stops without being asked to"
+                    ),
+                ),
+                (
+                    "waiting",
+                    models.BooleanField(
+                        default=True, verbose_name="A round waits for a machine, or its script goes silent"
+                    ),
+                ),
+                ("requested", models.BooleanField(default=True, verbose_name="Someone asks for a promotion")),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("tried_at", models.DateTimeField(null=True)),
+                ("problem", models.TextField(blank=True)),
+                (
+                    "owner",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["pk"],
+            },
+        ),
+        migrations.CreateModel(
             name="Exam",
             fields=[
                 (
@@ -108,6 +195,33 @@ class Migration(migrations.Migration):
             options={
                 "ordering": ["-version"],
             },
+        ),
+        migrations.CreateModel(
+            name="Delivery",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("tries", models.IntegerField(default=0)),
+                ("due_at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "destination",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to="training.destination",
+                    ),
+                ),
+                (
+                    "notice",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="+", to="training.notice"
+                    ),
+                ),
+            ],
         ),
         migrations.CreateModel(
             name="Project",
@@ -259,6 +373,7 @@ class Migration(migrations.Migration):
                 ("student", models.CharField(max_length=300)),
                 ("revision", models.CharField(blank=True, max_length=64)),
                 ("parameters", models.BigIntegerField(null=True)),
+                ("family", models.CharField(blank=True, max_length=64)),
                 ("options", models.JSONField()),
                 ("split", models.JSONField(null=True)),
                 ("adapter_step", models.IntegerField(null=True)),
@@ -341,6 +456,13 @@ class Migration(migrations.Migration):
                 to="training.round",
             ),
         ),
+        migrations.AddField(
+            model_name="notice",
+            name="round",
+            field=models.ForeignKey(
+                on_delete=django.db.models.deletion.CASCADE, related_name="notices", to="training.round"
+            ),
+        ),
         migrations.CreateModel(
             name="Candidate",
             fields=[],
@@ -414,6 +536,64 @@ class Migration(migrations.Migration):
                 related_name="rounds",
                 to="training.sitting",
             ),
+        ),
+        migrations.CreateModel(
+            name="Export",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("quant", models.CharField(blank=True, max_length=16)),
+                ("name", models.CharField(max_length=100)),
+                ("dropped", models.BooleanField(null=True)),
+                ("used_at", models.DateTimeField(default=django.utils.timezone.now)),
+                (
+                    "adapter",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.RESTRICT,
+                        related_name="+",
+                        to="machines.storedfile",
+                    ),
+                ),
+                (
+                    "job",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.RESTRICT, related_name="export", to="machines.job"
+                    ),
+                ),
+                (
+                    "round",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.RESTRICT,
+                        related_name="exports",
+                        to="training.round",
+                    ),
+                ),
+                (
+                    "proof",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.RESTRICT,
+                        related_name="proven_exports",
+                        to="training.sitting",
+                    ),
+                ),
+                (
+                    "rival",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.RESTRICT,
+                        related_name="rival_exports",
+                        to="training.sitting",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["pk"],
+            },
         ),
         migrations.CreateModel(
             name="Trial",
@@ -526,11 +706,23 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(fields=("owner", "name"), name="one_project_of_a_name"),
         ),
         migrations.AddConstraint(
+            model_name="notice",
+            constraint=models.UniqueConstraint(
+                fields=("round", "occasion", "at"), name="one_notice_of_an_occasion"
+            ),
+        ),
+        migrations.AddConstraint(
             model_name="round",
             constraint=models.UniqueConstraint(
                 condition=models.Q(("key", ""), _negated=True),
                 fields=("project", "key"),
                 name="one_round_of_a_key",
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="export",
+            constraint=models.UniqueConstraint(
+                fields=("round", "adapter", "quant"), name="one_export_of_a_kind"
             ),
         ),
     ]

@@ -6,7 +6,7 @@ from django.urls import reverse
 
 from machines.models import StoredFile
 from training.exams.gate import Thresholds
-from training.models.exams import Exam
+from training.models.exams import Exam, Sitting
 from webapp.accounts.models import OwnedQuerySet, User
 
 
@@ -37,6 +37,8 @@ class Project(models.Model):
     min_class_rows = models.PositiveIntegerField(
         "fewest rows to judge a class", default=Thresholds.min_class_rows
     )
+
+    live_sitting: Sitting | None = None  # for whoever has looked it up to fill in
 
     objects = OwnedQuerySet["Project"].as_manager()
 

@@ -5,9 +5,12 @@ from django.db import models
 from django.urls import reverse
 
 from machines.models import Job, StoredFile
+from nodeagent.protocol.exporting import FAMILIES
+from nodeagent.protocol.specs import WHOLE_MODEL, Method
 from training.models.datasets import Dataset
 from training.models.exams import Exam, Sitting
 from training.models.projects import Project
+from training.rounds import costs
 from training.rounds.status import Status, status_of
 from webapp.accounts.models import OwnedQuerySet
 
@@ -32,7 +35,9 @@ class RoundQuerySet(OwnedQuerySet["Round"]):
         related = self.select_related(
             "project__owner", "job", "exam", "adapter", "sitting__job", "baseline__job"
         )
-        return related.prefetch_related("job__attempts__machine")
+        return related.prefetch_related(
+            "job__attempts__machine", "sitting__job__attempts", "baseline__job__attempts"
+        )
 
     def unfinished(self) -> Self:
         jobs = ("job", "sitting__job", "baseline__job")
@@ -48,17 +53,16 @@ class Round(Examined):
     student = models.CharField(max_length=300)
     revision = models.CharField(max_length=64, blank=True)
     parameters = models.BigIntegerField(null=True)
-    parent = models.ForeignKey(
-        "self", models.SET_NULL, null=True, related_name="+"
-    )  # whose adapter it continues
+    family = models.CharField(max_length=64, blank=True)  # the student's `model_type`, once that is known
+    # The round whose adapter it continues.
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     options = models.JSONField()  # see `training.rounds.options`
 
     datasets = models.ManyToManyField(Dataset, related_name="rounds")
     exam_source = models.ForeignKey(Dataset, models.RESTRICT, null=True, related_name="examined_rounds")
     split = models.JSONField(null=True)  # how many rows went where
-    trained = models.ForeignKey(
-        StoredFile, models.RESTRICT, null=True, related_name="+"
-    )  # its groups, and its parent's
+    # The groups that it trained on, and its parent's.
+    trained = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
 
     adapter = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
     adapter_step = models.IntegerField(null=True)
@@ -94,6 +98,36 @@ class Round(Examined):
         """Without a sitting that was made before this round, and is only reused."""
         sittings = (sitting.job for sitting in self.sittings)
         return [self.job, *(job for job in sittings if not job.ended_at or job.ended_at > self.created_at)]
+
+    @property
+    def method(self) -> Method:
+        return self.options.get("method", "lora")
+
+    @property
+    def whole_model(self) -> bool:
+        return self.method in WHOLE_MODEL
+
+    @property
+    def outside(self) -> bool:
+        return self.job.kind == Job.OUTSIDE
+
+    @property
+    def no_gguf_reason(self) -> str:
+        family = self.family or self.job.latest.get("loaded", {}).get("family")
+        if not family or family in FAMILIES:
+            return ""
+        return (
+            f"There is no GGUF for a student of the family {family}, only for Llama, Mistral, Qwen2, Qwen3, "
+            f"Gemma 3 and GPT-2. It still downloads as a {'model' if self.whole_model else 'PEFT'} folder."
+        )
+
+    @property
+    def cost(self) -> float | None:
+        return costs.so_far(self.jobs)
+
+    @property
+    def expected_cost(self) -> float | None:
+        return costs.heading_for(self.jobs)
 
     @cached_property
     def status(self) -> Status:

@@ -6,11 +6,13 @@ from django.utils import timezone
 
 from machines.files import store
 from machines.jobs import moves
-from machines.models import Job, StoredFile
+from machines.models import Job
+from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
 from training.exams import sittings
+from training.exports import keeping
 from training.models import Exam, Round, Sitting
-from training.rounds import endings
+from training.rounds import costs, endings
 from training.rounds.preparing import prepare
 
 
@@ -35,27 +37,47 @@ def nothing_to(round: Round, what: str) -> Refusal:
 
 
 @transaction.atomic
-def resume(round: Round, hours: float | None = None, allow_cpu: bool = False, anywhere: bool = False) -> None:
+def resume(
+    round: Round,
+    hours: float | None = None,
+    allow_cpu: bool = False,
+    anywhere: bool = False,
+    max_cost: float | None = None,
+) -> None:
     if round.status.state not in Job.RESUMABLE:
         raise Refusal(
             f"Round {round.pk} is {round.status.state}. Only a stopped or failed round resumes.", 409
         )
+    if round.outside and round.job.state != Job.State.DONE:
+        raise Refusal(f"Round {round.pk} is trained outside. Run its script again, from its checkpoint.", 409)
     if allow_cpu or anywhere:
         widen(round, allow_cpu, anywhere)
+    if max_cost or round.options.get("max_cost"):
+        move_cap(round, max_cost)
     if moves.resume(round.job_id, hours and hours * 3600):
-        Round.objects.filter(pk=round.pk).update(
-            sitting=None, baseline=None, verdict=""
-        )  # of a partial adapter
+        # These were of a partial adapter.
+        Round.objects.filter(pk=round.pk).update(sitting=None, baseline=None, verdict="")
         prepare.soon(round)
     else:
         for sitting in round.sittings:
             moves.resume(sitting.job_id)
 
 
+def move_cap(round: Round, max_cost: float | None) -> None:
+    spent, cap = round.cost or 0, max_cost or round.options["max_cost"]
+    if cap <= spent or (round.status.cause == "cost" and cap <= (round.options.get("max_cost") or 0)):
+        raise Refusal(f"Round {round.pk} has cost {units.money(spent)}. Resume it with a higher cap.", 409)
+    round.options["max_cost"] = cap
+    round.save(update_fields=["options"])
+    resumed = [job for job in round.jobs if job.state in Job.RESUMABLE]
+    costs.share_cap(cap, round.jobs, [round.job] if round.job in resumed else resumed)
+
+
 def widen(round: Round, allow_cpu: bool, anywhere: bool) -> None:
     """Lets a round go to a CPU, or to another machine than the one that it named."""
     changes = ({"allow_cpu": True} if allow_cpu else {}) | ({"machine": ""} if anywhere else {})
-    Round.objects.filter(pk=round.pk).update(options=round.options | changes)
+    round.options |= changes
+    round.save(update_fields=["options"])
     for job in round.jobs:
         moves.change_needs(job.pk, **changes)
 
@@ -69,14 +91,6 @@ def examine(round: Round) -> None:
     endings.examine(round)
 
 
-def file_of(round: Round, kind: str) -> tuple[StoredFile, str]:
-    if kind != "peft":
-        raise Refusal(f"The hub cannot make a download of the kind {kind}. It offers: peft.")
-    if not round.adapter:
-        raise Refusal(f"Round {round.pk} has no adapter: it is {round.status.state}.", 409)
-    return round.adapter, f"{round.project.name}-round-{round.pk}{'-partial' if round.partial else ''}.tar.gz"
-
-
 @transaction.atomic
 def remove(round: Round) -> None:
     if round.status.unfinished:
@@ -85,15 +99,14 @@ def remove(round: Round) -> None:
         raise Refusal(f"Round {round.pk} is or was live, so it cannot be removed.", 409)
     if Round.objects.filter(parent=round, job__ready=False).exclude(job__state=Job.State.CANCELLED).exists():
         raise Refusal(f"A round that continues {round} has yet to take its adapter.", 409)
-    job, files = round.job, [round.adapter, round.trained]
+    files = [round.adapter, round.trained]
+    job = Job.objects.select_for_update(no_key=True).get(pk=round.job_id)  # locks go from job to round
+    for export in round.exports.all():
+        keeping.remove(export)
     its_sittings = list(Sitting.objects.filter(adapter=round.adapter)) if round.adapter else []
     round.delete()
     for sitting in its_sittings:
-        if not (sitting.rounds.exists() or sitting.rival_rounds.exists() or sitting.entries.exists()):
-            moves.cancel(sitting.job_id, timezone.now())
-            if sitting.figures and sitting.pk == round.sitting_id:
-                Exam.objects.filter(pk=sitting.exam_id).update(removed_tries=F("removed_tries") + 1)
-            sitting.delete()
-            moves.remove(sitting.job)
+        if sittings.discard(sitting) and sitting.figures and sitting.pk == round.sitting_id:
+            Exam.objects.filter(pk=sitting.exam_id).update(removed_tries=F("removed_tries") + 1)
     moves.remove(job)
     store.release(files)

@@ -2,11 +2,13 @@
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import Q
 
 from machines.jobs import moves
+from machines.launchers import credentials, wishes
 from machines.models import Job, Machine
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.specs import Student
+from nodeagent.protocol.specs import DEFAULT_LR, WHOLE_MODEL, Student
 from training import projects, students
 from training.datasets import keeping
 from training.exams import sittings
@@ -25,9 +27,12 @@ def create(user: User, new: NewRound) -> Round:
         return same
     datasets, exam_source = material(user, new)
     options = Options(**new.model_dump(include=set(Options.model_fields)))
-    check(new, project)
+    check(new)
     parent = None if new.parent is None else adapter_round(user, project, new.parent)
     student = continued(parent, new, options) if parent else chosen(project, new)
+    if "lr" not in new.model_fields_set:
+        options.lr = DEFAULT_LR[options.method] * (CONTINUED_RATE if parent else 1)
+    check_machines(project.owner, options)
     system = new.system if new.system is not None else parent.system if parent else project.system
 
     with transaction.atomic():
@@ -49,13 +54,16 @@ def record(
     project: Project, student: Pinned, datasets: list[Dataset], options: Options, **fields: object
 ) -> Round:
     seconds = options.hours and options.hours * 3600
-    job = moves.create(project.owner_id, "train", project.name, seconds_allowed=seconds)
+    job = moves.create(
+        project.owner_id, "train", project.name, seconds_allowed=seconds, cost_allowed=options.max_cost
+    )
     round = Round.objects.create(
         project=project,
         job=job,
         student=student.id,
         revision=student.revision,
         parameters=student.parameters,
+        family=student.family,
         options=options.model_dump(),
         **fields,
     )
@@ -77,7 +85,7 @@ def remember(project: Project, datasets: list[Dataset], system: str) -> None:
     project.save(update_fields=["system", "mapping"])
 
 
-def check(new: NewRound, project: Project) -> None:
+def check(new: NewRound) -> None:
     if not new.datasets:
         raise Refusal("A round needs a dataset to train on.")
     if new.exam in new.datasets:
@@ -88,10 +96,32 @@ def check(new: NewRound, project: Project) -> None:
         raise Refusal("A round with no exam takes no exam file, exam size or scorer.")
     if new.fit and not new.hours:
         raise Refusal("Fitting the schedule to a deadline needs the number of hours.")
-    own = Machine.objects.owned_by(project.owner).active()
-    if new.machine and not own.filter(name=new.machine).exists():
-        names = ", ".join(own.values_list("name", flat=True)[:20]) or "none yet"
-        raise Refusal(f"No machine is named {new.machine}. Those that have joined: {names}.")
+    if new.launch and not (new.hours or new.max_cost):
+        raise Refusal("A round that launches machines needs a limit on its hours or on its cost.")
+    if new.launch and new.machine:
+        raise Refusal("A round either names its machine or launches one.")
+
+
+def check_machines(owner: User, options: Options) -> None:
+    if options.launch:
+        options.launch, price = wishes.check(owner, options.launch, gpus=options.gpus)
+        if options.max_cost and price is None:
+            raise Refusal(wishes.NO_PRICE.format(wish=options.launch))
+        return
+    usable = usable_machines(owner)
+    if options.machine and options.machine not in usable:
+        names = ", ".join(list(usable)[:20]) or "none yet"
+        raise Refusal(f"No machine is named {options.machine}. Those that have joined: {names}.")
+    prices = [each.price for name, each in usable.items() if options.machine in ("", name)]
+    if options.max_cost and all(price is None for price in prices):
+        where = f"{options.machine} has none" if options.machine else "none of your machines has one"
+        raise Refusal(f"A cost cap needs an hourly price, and {where}. Set one on the Machines page.")
+
+
+def usable_machines(owner: User) -> dict[str, Machine]:
+    """By the name that this owner knows each by."""
+    found = Machine.objects.active().listed().filter(Q(owner=owner) | Q(shared=True)).select_related("owner")
+    return {each.name if each.owner == owner else f"{each.owner}/{each.name}": each for each in found}
 
 
 def adapter_round(user: User, project: Project, which: int | str) -> Round:
@@ -112,12 +142,16 @@ def continued(parent: Round, new: NewRound, options: Options) -> Pinned:
     if "rank" in new.model_fields_set and new.rank != rank:
         raise Refusal(f"The adapter of {parent} has rank {rank}, which cannot be changed.")
     options.rank = rank
-    if "lr" not in new.model_fields_set:
-        options.lr *= CONTINUED_RATE
-    return Pinned(parent.student, parent.revision, parent.parameters)
+    if "method" not in new.model_fields_set:
+        options.method = parent.method
+    if parent.whole_model and options.method not in WHOLE_MODEL:
+        raise Refusal(f"Round {parent.pk} trained a whole model, which only the method full continues.")
+    return Pinned(parent.student, parent.revision, parent.parameters, parent.family)
 
 
 def chosen(project: Project, new: NewRound) -> Pinned:
     """A project stays at its student's revision, so that its rounds can be compared."""
     name = new.student or project.student or settings.DEFAULT_STUDENT
-    return students.pin(name, new.revision or (project.revision if name == project.student else ""))
+    revision = new.revision or (project.revision if name == project.student else "")
+    token = credentials.hugging_face_token(project.owner_id)
+    return students.pin(name, revision, token, needs_weights=new.method != "scratch")

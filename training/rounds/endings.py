@@ -10,17 +10,25 @@ from machines.models import Job
 from nodeagent.protocol import adapter, checkpoint
 from nodeagent.protocol.specs import ADAPTER
 from training.exams import evidence, sittings
+from training.exports import making, proving
 from training.models import Round
+from training.rounds import costs
+
+KEPT = ["adapter", "partial", "adapter_step", "revision", "parameters", "family"]
 
 
 @endings.handles("train")
 def training_ended(job: Job) -> None:
     round = job.round
-    round.parameters = job.latest.get("loaded", {}).get("parameters") or round.parameters
+    loaded = job.latest.get("loaded", {})
+    round.parameters = loaded.get("parameters") or round.parameters
+    round.family = loaded.get("family", "")[:64] or round.family
     if job.state == Job.State.DONE:
         keep_adapter(round)
         if round.exam:
             examine(round)
+        if not round.options.get("no_gguf"):
+            making.offer(round, None)
     elif job.state in Job.RESUMABLE:
         keep_partial_adapter(round)
 
@@ -29,7 +37,7 @@ def keep_adapter(round: Round) -> None:
     earlier = round.adapter
     round.adapter, round.partial = round.job.output(ADAPTER), False
     round.adapter_step, round.revision = round.job.summary["step"], round.job.summary["revision"]
-    round.save(update_fields=["adapter", "partial", "adapter_step", "revision", "parameters"])
+    round.save(update_fields=KEPT)
     store.release([earlier])
 
 
@@ -44,13 +52,10 @@ def keep_partial_adapter(round: Round) -> None:
         except (SafetensorError, ValueError):
             continue
         earlier = round.adapter
-        round.adapter = store.save(round.job.owner_id, ADAPTER, [adapter.pack(header, tensors)])
-        round.partial, round.adapter_step, round.revision = (
-            True,
-            adapter.kept_step(header),
-            header.identity.revision,
-        )
-        round.save(update_fields=["adapter", "partial", "adapter_step", "revision", "parameters"])
+        round.adapter = store.save(round.job.owner_id, ADAPTER, adapter.stream(header, tensors))
+        round.partial, round.revision = True, header.identity.revision
+        round.adapter_step = adapter.kept_step(header)
+        round.save(update_fields=KEPT)
         store.release([earlier])
         return
 
@@ -62,6 +67,8 @@ def examine(round: Round) -> None:
         round.baseline = sittings.ensure(round.exam, sittings.rival(round), near=round.job)
         round.sitting = sittings.ensure(round.exam, sittings.of_round(round), near=round.job)
         round.save(update_fields=["baseline", "sitting"])
+        if cap := round.options.get("max_cost"):
+            costs.share_cap(cap, round.jobs, [job for job in round.jobs[1:] if job.state == Job.State.QUEUED])
         wake.job(round.job_id)
     note_verdict(Round.objects.get(pk=round.pk))
 
@@ -72,6 +79,8 @@ def sitting_ended(job: Job) -> None:
         sittings.score(job.sitting)
         for round in job.sitting.rounds.all() | job.sitting.rival_rounds.all():
             note_verdict(round)
+        for export in job.sitting.proven_exports.all() | job.sitting.rival_exports.all():
+            proving.judge(export)
 
 
 def note_verdict(round: Round) -> None:

@@ -8,6 +8,7 @@ from nodeagent.protocol.specs import Recipe
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 Name = Annotated[str, Field(max_length=300, pattern=r"^[^\x00-\x1f]*$")]
+Money = Annotated[float, Field(gt=0, le=1e9)]
 Hours = Annotated[float, Field(gt=0, le=24 * 365)]
 
 
@@ -22,6 +23,10 @@ class Options(Recipe):
     machine: Name = ""
     gpu_memory: int | None = Field(None, ge=1, lt=2**31, description="In MiB.")
     allow_cpu: bool = False
+    gpus: int = Field(1, ge=1, le=64, description="In one machine.")
+    no_gguf: bool = False
+    launch: Name = Field("", description="`modal` or `kaggle`, where the hub starts a machine; `modal:A10G`.")
+    max_cost: Money | None = Field(None, description="Over all its attempts and sittings.")
 
     @property
     def recipe(self) -> Recipe:

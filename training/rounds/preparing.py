@@ -11,7 +11,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from machines.chores import chore
-from machines.files import store
+from machines.files import quota, store
 from machines.jobs import events, moves
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import content_of, dump_line
@@ -57,7 +57,9 @@ def prepare(round: Round) -> None:
 
 def split_and_release(round: Round, options: Options) -> None:
     datasets, owner = list(round.datasets.order_by("pk")), round.project.owner_id
-    store.require_room(sum(dataset.file.size for dataset in datasets if dataset.file))
+    size = sum(dataset.file.size for dataset in datasets if dataset.file)
+    quota.require(owner, size)
+    store.require_room(size)
     wish = sides.Wish(datasets, round.exam_source, round.exam_rows, round.scorer, options.no_exam)
     settled = sides.settle(round.project_id, wish)
     usable = settled.rows.where(settled.allowed)
@@ -79,6 +81,8 @@ def split_and_release(round: Round, options: Options) -> None:
     notes, overlap = settled.notes, int((~settled.allowed).sum()) - settled.newly_held
     if overlap:
         notes.append(f"{overlap:,} rows are left out, because they overlap what is held out for the exam.")
+    if round.no_gguf_reason:
+        notes.append(round.no_gguf_reason)
     if copier.own_systems:
         notes.append(f"The round's system prompt replaces the row's own in {copier.own_systems:,} rows.")
     counts = {
@@ -98,9 +102,10 @@ def split_and_release(round: Round, options: Options) -> None:
         exam_rows=round.exam.row_count if round.exam else 0,
     )
     tokens = min(options.max_length, (copier.longest + len(round.system)) // 3)
-    needs = students.needs(round.parameters, tokens, options.rank)
+    needs = students.needs(round.student, round.parameters, tokens, options.method, options.rank)
     needs.disk_mib += sum(file.size for file in inputs.values()) // 2**20
-    needs.machine, needs.allow_cpu = options.machine, options.allow_cpu
+    needs.machine, needs.allow_cpu, needs.gpus = options.machine, options.allow_cpu, options.gpus
+    needs.launch = options.launch
     if options.gpu_memory:
         needs.gpu_mib, needs.gpu_only = options.gpu_memory, True
     with transaction.atomic(), moves.locked(round.job_id) as job:

@@ -50,7 +50,12 @@ def training_status(job: Job) -> Status:
     if job.state == State.QUEUED:
         if not job.ready:
             return Status(job.state, "Data", "Preparing the data", "The hub is splitting the data.")
-        return Status(job.state, "Machine", "Waiting for a machine", job.reason, job.cause, **steps)
+        too_large = "of GPU memory" in job.reason and job.spec.get("recipe", {}).get("method") == "lora"
+        reason = job.reason + " A round with the method qlora would need less." * too_large
+        return Status(job.state, "Machine", "Waiting for a machine", reason, job.cause, **steps)
+    if job.is_silent:
+        reason = "Nothing has come from its script for a while. The script may be cut off, or have ended."
+        return Status(job.state, "Training", "Silent", reason, job.cause, **steps)
     if job.state == State.STOPPED and not job.handled:
         return Status(State.RUNNING, "Training", "Storing the adapter", **steps)
     if job.state != State.RUNNING:

@@ -5,12 +5,21 @@ from typing import Any, TypeVar
 from django import forms
 from pydantic import BaseModel, ValidationError
 
+from machines.launchers import wishes
 from nodeagent.protocol.errors import Refusal
 from training.models import Dataset, Project
+from training.rounds import creating
 from training.rounds.options import NewRound
 from webapp.accounts.models import User
 
 T = TypeVar("T", bound=BaseModel)
+METHODS = {
+    "": "LoRA",
+    "qlora": "QLoRA, for a small card",
+    "full": "Full fine-tuning",
+    "scratch": "From scratch",
+}
+PRECISIONS = {"": "What suits the card", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
 
 
 def number(
@@ -72,16 +81,22 @@ class RoundForm(MaterialForm):
     )
     parent = forms.TypedChoiceField(label="Start from", coerce=int, required=False, empty_value=None)
     no_exam = forms.BooleanField(label="Sit no exam", required=False)
+    method = forms.ChoiceField(required=False, choices=METHODS)
+    precision = forms.ChoiceField(required=False, choices=PRECISIONS)
+    no_gguf = forms.BooleanField(label="Make no GGUF of the adapter", required=False)
     epochs = number("epochs", "Epochs", placeholder="3", whole=False)
     max_steps = number("max_steps", "Most steps")
     batch_size = number("batch_size", "Examples a step")
-    lr = number("lr", "Learning rate", whole=False)
+    lr = number("lr", "Learning rate", placeholder="0.0002 for LoRA", whole=False)
     rank = number("rank", "LoRA rank")
     max_length = number("max_length", "Maximum length (tokens)")
     seed = number("seed", "Seed")
     validation_rows = number("validation_rows", "Validation rows", placeholder="a twentieth")
     machine = forms.ChoiceField(required=False)
     gpu_memory = number("gpu_memory", "GPU memory (MiB)", placeholder="estimated")
+    launch = forms.ChoiceField(label="Launch a machine", required=False)
+    gpus = number("gpus", "GPUs")
+    max_cost = number("max_cost", "Cost cap", placeholder="none", whole=False)
     checkpoint_every = number("checkpoint_every", "Checkpoint every (s)", whole=False)
     hours = number("hours", "Deadline (hours)", placeholder="none", whole=False)
     fit = forms.BooleanField(label="Shorten the schedule to end within the deadline", required=False)
@@ -90,8 +105,9 @@ class RoundForm(MaterialForm):
 
     def __init__(self, user: User, project: Project | None, data: Any, **kwargs: Any) -> None:
         super().__init__(user, project, data, **kwargs)
-        machines = (project.owner if project else user).machines.active()
-        self.choose("machine", [("", "Any"), *((machine.name, machine.name) for machine in machines)])
+        machines = creating.usable_machines(project.owner if project else user)
+        self.choose("machine", [("", "Any"), *((name, name) for name in machines)])
+        self.choose("launch", [("", "No"), *wishes.choices()])
         adapters = project.rounds.exclude(adapter=None)[:100] if project else []
         self.choose(
             "parent", [("", "The bare student"), *((each.pk, f"The adapter of {each}") for each in adapters)]
@@ -100,8 +116,10 @@ class RoundForm(MaterialForm):
     def groups(self) -> list[tuple[str, list[forms.BoundField]]]:
         folded = {
             "Exam": "exam exam_rows no_exam",
-            "Recipe": "epochs max_steps batch_size lr rank max_length validation_rows seed parent",
-            "Machine and time": "machine gpu_memory checkpoint_every hours fit allow_cpu",
+            "Recipe": "method parent epochs max_steps batch_size lr rank max_length validation_rows "
+            "precision seed no_gguf",
+            "Machine, time and cost": "machine launch gpus gpu_memory checkpoint_every hours max_cost fit "
+            "allow_cpu",
         }
         return [(title, [self[name] for name in names.split()]) for title, names in folded.items()]
 

@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.core.paginator import Paginator
+from django.db.models import OuterRef, Subquery
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
@@ -26,16 +27,20 @@ PAGE_ROWS = 50
 def projects_page(request: SignedIn) -> HttpResponse:
     user = request.user
     projects = Project.objects.visible_to(user).select_related("owner", "exam", "live__round__adapter")
+    projects = projects.annotate(
+        newest_round=Subquery(Round.objects.filter(project=OuterRef("pk")).values("pk")[:1])
+    )
     page = Paginator(projects, PAGE_ROWS).get_page(request.GET.get("page"))
-    rounds = Round.objects.visible_to(user)
+    rounds, shown = Round.objects.visible_to(user), list(page)
+    newest_ids = [project.newest_round for project in shown]
+    newest = Round.objects.with_status().in_bulk(newest_ids)
     context = {
         "page": page,
-        "projects": [
-            (project, sittings.of_live(project), project.rounds.with_status().first()) for project in page
-        ],
+        "projects": list(zip(shown, sittings.of_each_live(shown), map(newest.get, newest_ids), strict=True)),
         "running": rounds.unfinished().with_status()[:PAGE_ROWS],
         "candidates": rounds.exclude(requested_at=None).count() if user.is_staff else 0,
-        "has_machine": Machine.objects.owned_by(user).active().exists(),
+        "has_machine": Machine.objects.owned_by(user).active().listed().exists()
+        or Machine.objects.active().filter(shared=True).exists(),
         "has_dataset": Dataset.objects.owned_by(user).filter(state=Dataset.State.READY).exists(),
         "has_round": Round.objects.owned_by(user).exists(),
     }
@@ -52,7 +57,7 @@ def project_page(request: SignedIn, pk: int) -> HttpResponse:
         "live_sitting": sittings.of_live(project),
         "page": Paginator(project.rounds.with_status(), PAGE_ROWS).get_page(request.GET.get("page")),
         "trials": project.trials.with_entries()[:20],
-        "promotions": project.promotions.select_related("by")[:PAGE_ROWS],
+        "promotions": project.promotions.select_related("by", "round")[:PAGE_ROWS],
         "scores": scores(project),
         "scorers": [(name, scorers.SCORERS[name].label) for name in scorers.FOR_ANSWERS]
         if project.exam and project.exam.answer_limit
@@ -65,9 +70,10 @@ def scores(project: Project) -> dict[str, Any]:
     """On the present exam only, since scores on different exams say nothing of each other."""
     if not project.exam:
         return {}
+    scored = project.exam.sittings.filter(proven_exports=None).exclude(score=None)
     sat = {
         each.adapter.sha256: each
-        for each in project.exam.sittings.exclude(adapter=None).exclude(score=None).select_related("adapter")
+        for each in scored.exclude(adapter=None).select_related("adapter")
         if each.adapter
     }
     promoted = set(project.promotions.values_list("round", flat=True))

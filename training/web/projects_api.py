@@ -1,14 +1,17 @@
+from typing import Any
+
 from django.db.models import QuerySet
 from django.http import HttpResponseBase
 from ninja import Field, Router, Schema
-from ninja.pagination import paginate
+from ninja.pagination import LimitOffsetPagination, paginate
 
 from machines.files import downloads
 from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.exporting import Quant
 from training import projects, promotions, trials
 from training.exams import evidence, sides, sittings, versions
+from training.exports import keeping
 from training.models import Exam, Project, Promotion, Sitting, Trial
-from training.rounds import control
 from training.rounds.options import NewTrial
 from training.web.rounds_api import Decision
 from training.web.schemas import ExamOut, ProjectOut, PromotionOut, SittingOut, TrialOut
@@ -30,12 +33,24 @@ class AnswerOut(Schema):
     mark: float | None
 
 
+def scored(page: list[Project]) -> list[Project]:
+    for project, sitting in zip(page, sittings.of_each_live(page), strict=True):
+        project.live_sitting = sitting
+    return page
+
+
+class ScoredPages(LimitOffsetPagination):
+    def paginate_queryset(self, *args: Any, **kwargs: Any) -> Any:
+        page = super().paginate_queryset(*args, **kwargs)
+        return page | {"items": scored(list(page["items"]))}
+
+
 def find(request: SignedIn, owner: str, name: str) -> Project:
     return projects.find(request.auth, f"{owner}/{name}")
 
 
 @router.get("projects", response=list[ProjectOut])
-@paginate
+@paginate(ScoredPages)
 def list_projects(request: SignedIn) -> QuerySet[Project]:
     visible = Project.objects.visible_to(request.auth)
     return visible.select_related("owner", "exam", "live__round__adapter").prefetch_related("promotions__by")
@@ -43,15 +58,17 @@ def list_projects(request: SignedIn) -> QuerySet[Project]:
 
 @router.get("projects/{owner}/{name}", response=ProjectOut)
 def show_project(request: SignedIn, owner: str, name: str) -> Project:
-    return find(request, owner, name)
+    return scored([find(request, owner, name)])[0]
 
 
 @router.get("projects/{owner}/{name}/live", url_name="download-live")
-def download_live(request: SignedIn, owner: str, name: str, kind: str = "peft") -> HttpResponseBase:
+def download_live(
+    request: SignedIn, owner: str, name: str, kind: str = "peft", quant: Quant | None = None
+) -> HttpResponseBase:
     """The live adapter, whichever that is."""
     if not (round := sittings.live_round(find(request, owner, name))):
         raise Refusal(f"{name} has no live adapter.", 404)
-    return downloads.respond(request, *control.file_of(round, kind))
+    return downloads.respond(request, *keeping.file_of(round, kind, quant or ""))
 
 
 @router.post("projects/{owner}/{name}/refresh-exam", response=ExamOut)

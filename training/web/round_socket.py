@@ -1,6 +1,8 @@
 """Keeps a round's page up to date, from the event numbers that the page says it has."""
 
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from channels.db import database_sync_to_async
@@ -15,12 +17,18 @@ from training.rounds import chart, log
 from training.web.round_views import live_context
 
 REDRAW_ON = {"state", "checkpoint", "validation", "damaged"}
+PARTS = ("head", "result", "exports", "details")
+REDRAW_SECONDS = 0.5
 
 
 class RoundSocket(PageSocket):
     cursor: log.Cursor | None = None
     first_steps: list[int | None] | None = None
     parts: Mapping[str, str] = {}
+    round: Round | None = None
+    watched: Sequence[int] = ()  # the jobs whose news changes the page
+    drawn_at = -math.inf
+    chart_stale = False
 
     def find(self) -> Round | None:
         pk = self.scope["url_route"]["kwargs"]["pk"]
@@ -44,36 +52,42 @@ class RoundSocket(PageSocket):
         if not (news := await database_sync_to_async(self.news)()):
             await self.close()
             return
-        groups = [wake.group("job", pk) for pk in news.pop("jobs")]
+        groups = [wake.group("job", pk) for pk in self.watched]
         if not set(groups) <= set(self.groups or []):  # a sitting has begun, and may have news already
             await self.listen(*groups)
             self.stale = True
         await self.send_json(news)
 
     def news(self) -> dict[str, Any] | None:
-        if not (round := self.find()):
+        """Lines and points go at once. The rest costs far more, and waits for its turn."""
+        news: dict[str, Any] = {"parts": {}}
+        due = time.monotonic() - self.drawn_at >= REDRAW_SECONDS
+        if due or self.cursor is None:
+            self.round = self.find()
+        if not (round := self.round):
             return None
-        news: dict[str, Any] = {"jobs": [job.pk for job in round.jobs]}
         events: list[Event] = []
         if self.cursor is None:
             self.cursor = log.end(round.jobs)
             news["tail"] = log.before(round.jobs, self.cursor).model_dump()
         else:
             events, self.cursor, more = log.events_after(round.jobs, self.cursor)
-            self.stale = self.stale or more
-        first_steps = [attempt.first_step for attempt in round.job.attempts.all()]
-        if first_steps != self.first_steps or any(event.kind in REDRAW_ON for event in events):
-            self.first_steps, news["chart"] = first_steps, chart.of(round.job).model_dump()
-        else:
-            news["steps"] = round.job.latest.get("step", {}).get("steps")
-            news["points"] = [(e.step, e.value) for e in events if e.kind == "step" and e.value is not None]
+            self.stale = self.stale or more or not due
+        self.chart_stale = self.chart_stale or any(event.kind in REDRAW_ON for event in events)
+        steps = [event for event in events if event.kind == "step"]
+        news["steps"] = (steps[-1].data if steps else round.job.latest.get("step", {})).get("steps")
+        news["points"] = [(event.step, event.value) for event in steps if event.value is not None]
+        news["lines"] = [line.model_dump() for line in log.lines(events)]
+        return news | (self.redraw(round) if due else {}) | {"cursor": log.format(self.cursor)}
+
+    def redraw(self, round: Round) -> dict[str, Any]:
         context = live_context(round, self.user)
-        parts = {
-            name: render_to_string(f"rounds/_{name}.html", context) for name in ("head", "result", "details")
-        }
-        news["parts"] = {name: html for name, html in parts.items() if html != self.parts.get(name)}
-        self.parts = parts
-        return news | {
-            "lines": [line.model_dump() for line in log.lines(events)],
-            "cursor": log.format(self.cursor),
-        }
+        parts = {name: render_to_string(f"rounds/_{name}.html", context) for name in PARTS}
+        news: dict[str, Any] = {"parts": {n: html for n, html in parts.items() if html != self.parts.get(n)}}
+        first_steps = [attempt.first_step for attempt in round.job.attempts.all()]
+        if first_steps != self.first_steps or self.chart_stale:
+            news |= {"chart": chart.of(round.job).model_dump(), "points": []}
+        self.watched = [job.pk for each in (round, *context["exports"]) for job in each.jobs]
+        self.parts, self.first_steps, self.chart_stale = parts, first_steps, False
+        self.drawn_at = time.monotonic()
+        return news

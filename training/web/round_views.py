@@ -1,18 +1,21 @@
 """A round's page, its buttons, and the page on which staff promote it."""
 
-from typing import Any
+from typing import Any, get_args
 
 from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
+from machines.files import downloads
 from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.exporting import Quant
 from training import promotions
 from training.exams import evidence
-from training.models import Round, Sitting
+from training.exports import card, keeping, making
+from training.models import Export, Round, Sitting
 from training.rounds import control
 from webapp.accounts.auth import SignedIn
 from webapp.accounts.models import User
@@ -24,6 +27,8 @@ class ActionForm(forms.Form):
     hours = forms.FloatField(required=False, min_value=0.001, max_value=24 * 365)
     reason = forms.CharField(required=False, max_length=10_000)
     live = forms.IntegerField(required=False)
+    max_cost = forms.FloatField(required=False, min_value=0.0001, max_value=1e9)
+    quant = again = forms.ChoiceField(required=False, choices=[(q, q) for q in ("adapter", *get_args(Quant))])
     override = forms.BooleanField(required=False)
 
 
@@ -35,13 +40,16 @@ def given(request: SignedIn) -> dict[str, Any]:
 
 
 def live_context(round: Round, user: User) -> dict[str, Any]:
-    preview = round.job.events.filter(kind="preview").order_by("-number").first()
+    preview = round.job.events.filter(kind="preview").order_by("-attempt_number").first()
+    exports = list(keeping.of(round)) if round.adapter else []
     context = {
         "round": round,
         "user": user,
         "status": round.status,
         "step": round.job.latest.get("step", {}),
         "preview": preview.data if preview else None,
+        "exports": exports,
+        "merged": next((each for each in reversed(exports) if "modelfile" in each.files), None),
         "is_live": promotions.live_id(round.project) == round.pk,
     }
     if round.verdict and round.sitting and round.baseline:
@@ -61,12 +69,14 @@ def round_page(request: SignedIn, pk: int) -> HttpResponse:
 @login_required
 def act(request: SignedIn, pk: int, action: str) -> HttpResponse:
     round, values = Round.objects.with_status().find(request.user, pk), given(request)
+    quant = values["again"] or values["quant"] or making.DEFAULT_QUANT
     actions = {
         "stop": lambda: control.stop(round),
         "cancel": lambda: control.cancel(round),
-        "resume": lambda: control.resume(round, values["hours"]),
+        "resume": lambda: control.resume(round, values["hours"], max_cost=values["max_cost"]),
         "widen": lambda: control.widen(round, allow_cpu=True, anywhere=True),
         "examine": lambda: control.examine(round),
+        "export": lambda: making.ensure(round, None if quant == "adapter" else quant),
         "remove": lambda: control.remove(round),
         "request": lambda: promotions.request(round, values["reason"]),
         "withdraw": lambda: promotions.withdraw(round),
@@ -78,6 +88,20 @@ def act(request: SignedIn, pk: int, action: str) -> HttpResponse:
     if action in ("request", "sit"):
         return redirect("promotion", pk)
     return redirect(round.project if action == "remove" else round)
+
+
+@require_POST
+@login_required
+def remove_export(request: SignedIn, pk: int) -> HttpResponse:
+    export = Export.objects.find(request.user, pk)
+    keeping.remove(export)
+    return redirect(export.round)
+
+
+@login_required
+def model_card(request: SignedIn, pk: int) -> HttpResponseBase:
+    written = card.write(Round.objects.with_status().find(request.user, pk))
+    return downloads.stream(iter([written.text.encode()]), written.name, "text/markdown; charset=utf-8")
 
 
 @login_required

@@ -4,13 +4,12 @@ from ninja import Field, Router, Schema
 from ninja.pagination import paginate
 
 from machines.files import downloads
-from nodeagent.protocol.messages import FileRef
 from training import projects, promotions
 from training.exams import evidence
 from training.exams.gate import Verdict
 from training.models import Promotion, Round
 from training.rounds import chart, control, creating, log
-from training.rounds.options import Hours, NewRound, Text
+from training.rounds.options import Hours, Money, NewRound, Text
 from training.web.schemas import PromotionOut, RoundOut
 from webapp.accounts.auth import SignedIn
 
@@ -24,6 +23,7 @@ class Widening(Schema):
 
 class Resumption(Widening):
     hours: Hours | None = None
+    max_cost: Money | None = None
 
 
 class Decision(Schema):
@@ -116,17 +116,6 @@ def round_log_text(request: SignedIn, pk: int) -> HttpResponseBase:
 @router.get("rounds/{int:pk}/chart", response=chart.Chart, url_name="round-chart")
 def round_chart(request: SignedIn, pk: int) -> chart.Chart:
     return chart.of(find(request, pk).job)
-
-
-@router.get("rounds/{int:pk}/files/{kind}", response=FileRef)
-def describe_file(request: SignedIn, pk: int, kind: str) -> FileRef:
-    file, name = control.file_of(find(request, pk), kind)
-    return file.ref(name)
-
-
-@router.get("rounds/{int:pk}/download", url_name="download-round")
-def download_round(request: SignedIn, pk: int, kind: str = "peft") -> HttpResponseBase:
-    return downloads.respond(request, *control.file_of(find(request, pk), kind))
 
 
 @router.get("rounds/{int:pk}/gate", response=Verdict)

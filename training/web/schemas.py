@@ -6,9 +6,8 @@ from typing import Any
 from ninja import Field, Schema
 
 from training import trials
-from training.exams import sittings
 from training.exams.figures import Figures
-from training.models import Entry, Project, Round, Sitting, Trial
+from training.models import Entry, Round, Trial
 
 
 class ExamOut(Schema):
@@ -29,6 +28,7 @@ class AttemptOut(Schema):
     outcome: str
     cause: str
     reason: str
+    cost: float | None
     first_step: int | None
     last_step: int | None
     started_at: datetime
@@ -64,6 +64,10 @@ class RoundOut(Schema):
     validation_loss: float | None = Field(None, alias="job.latest.validation.loss")
     checkpoint_step: int | None = Field(alias="job.checkpoint_step")
     attempts: list[AttemptOut] = Field(alias="job.attempts")
+    cost: float | None = Field(description="Of its attempts on machines that have a price.")
+    expected_cost: float | None = Field(description="By the end of training, at the present pace.")
+    outside: bool = Field(description="Whether its owner's own script trains it.")
+    no_gguf_reason: str = Field(description="Empty, unless its student's family cannot be exported.")
     options: dict[str, Any]
     split: dict[str, Any] | None
     parent: int | None = Field(alias="parent_id")
@@ -166,10 +170,7 @@ class ProjectOut(Schema):
     exam: ExamOut | None
     waiting_groups: int
     live: int | None = Field(None, alias="live.round_id", description="The round whose adapter is live.")
-    score: float | None = Field(description="Of the live adapter, on the present exam.")
+    score: float | None = Field(
+        None, alias="live_sitting.score", description="Of the live adapter, on the present exam."
+    )
     promotions: list[PromotionOut]
-
-    @staticmethod
-    def resolve_score(project: Project) -> float | None:
-        sitting: Sitting | None = sittings.of_live(project)
-        return sitting.score if sitting else None

@@ -1,4 +1,4 @@
-from django.urls import path
+from django.urls import include, path
 
 from training.web import dataset_views, new_views, project_views, round_views
 
@@ -13,9 +13,13 @@ urlpatterns = [
     path("rounds/new/", new_views.new_round, name="new-round"),
     path("rounds/<int:pk>/", round_views.round_page, name="round"),
     path("rounds/<int:pk>/promotion/", round_views.promotion_page, name="promotion"),
+    path("rounds/<int:pk>/card.md", round_views.model_card, name="model-card"),
+    path("exports/<int:pk>/remove/", round_views.remove_export, name="remove-export"),
     path("rounds/<int:pk>/<slug:action>/", round_views.act, name="round-action"),
     path("datasets/", dataset_views.datasets_page, name="datasets"),
     path("datasets/<int:pk>/", dataset_views.dataset_page, name="dataset"),
     path("datasets/<int:pk>/preview/", dataset_views.preview, name="dataset-preview"),
     path("datasets/<int:pk>/change/", dataset_views.act, name="dataset-action"),
+    path("", include("training.notifications.urls")),
+    path("", include("training.outside.urls")),
 ]

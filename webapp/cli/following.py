@@ -40,7 +40,10 @@ def describe_round(round: Document, url: str) -> str:
     unit = round["exam"]["unit"] if round["exam"] else ""
     rows = [
         ["Round", f"{round['id']} of {round['project']}  {url}{round['url']}"],
-        ["Student", f"{round['student']} {(round['revision'] or '')[:12]}"],
+        [
+            "Student",
+            f"{round['student']} {(round['revision'] or '')[:12]}{', trained outside' * round['outside']}",
+        ],
         [
             "State",
             round["state"]
@@ -52,6 +55,7 @@ def describe_round(round: Document, url: str) -> str:
         ["Loss", round["loss"] is not None and f"{round['loss']:.4f}"],
         ["Checkpoint", round["checkpoint_step"] and f"step {round['checkpoint_step']:,}"],
         ["Peak memory", round["peak_memory_mib"] and units.mib(round["peak_memory_mib"])],
+        ["Cost", round["cost"] is not None and describe_cost(round)],
         ["Machines", ", ".join(attempt["machine"] for attempt in round["attempts"])],
         [
             "Adapter",
@@ -60,8 +64,14 @@ def describe_round(round: Document, url: str) -> str:
         ["Score before", round["baseline"] and units.score(round["baseline_score"], unit)],
         ["Score after", round["sitting"] and units.score(round["score"], unit)],
         ["Verdict", round["verdict"]],
+        ["Note", round["no_gguf_reason"]],
     ]
     return table([], [row for row in rows if row[1]])
+
+
+def describe_cost(round: Document) -> str:
+    ahead = f", heading for {units.money(round['expected_cost'])}" if round["expected_cost"] else ""
+    return units.money(round["cost"]) + ahead
 
 
 def conclude_round(client: "Client", round: Document, follow: bool, as_json: bool) -> None:

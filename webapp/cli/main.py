@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from nodeagent.protocol.errors import Refusal
-from webapp.cli import data, datasets, hub, machines, projects, rounds, session, train
+from webapp.cli import chat, data, datasets, exports, hub, machines, ollama, projects, rounds, session, train
 from webapp.cli.output import AfterOutput, safe
 
 app = typer.Typer(
@@ -18,14 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 COMMANDS: list[Callable[..., None]] = [
-    hub.demo,
-    hub.serve,
-    hub.token,
+    *hub.COMMANDS,
     session.login,
     train.train,
     train.trial,
     projects.promote,
     projects.rollback,
+    exports.export,
+    ollama.ollama,
+    chat.chat,
 ]
 for command in COMMANDS:
     app.command()(command)

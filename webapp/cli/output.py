@@ -12,6 +12,7 @@ import typer
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
 
+Id = Annotated[int, typer.Argument(min=1, metavar="ID")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Wait for the end, and show progress.")]
 CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -9,8 +9,7 @@ import typer
 from nodeagent.protocol import units
 from webapp.cli import output
 from webapp.cli.following import POLL_SECONDS
-from webapp.cli.output import AsJson, Follow, progress_bar, table
-from webapp.cli.rounds import Id
+from webapp.cli.output import AsJson, Follow, Id, progress_bar, table
 from webapp.cli.session import everything, hub
 
 app = typer.Typer(help="List projects, and change their exams.", no_args_is_help=True)
@@ -31,8 +30,12 @@ def describe_live(project: dict[str, Any]) -> str:
     return f"round {project['live']}, {units.score(project['score'], unit)}" if project["live"] else ""
 
 
+def outcome(check: dict[str, Any]) -> str:
+    return "note" if check["caution"] else "pass" if check["passed"] else "FAIL"
+
+
 def describe_verdict(verdict: dict[str, Any]) -> str:
-    checks = [[("pass" if c["passed"] else "FAIL"), c["name"], c["sentence"]] for c in verdict["checks"]]
+    checks = [[outcome(c), c["name"], c["sentence"]] for c in verdict["checks"]]
     lines = [f"Against {verdict['rival']}: {verdict['verdict']}", table([], checks)]
     if verdict["smallest_gain_text"]:
         lines.append(

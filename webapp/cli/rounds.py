@@ -7,14 +7,13 @@ from typing import Annotated
 import typer
 
 from nodeagent.protocol import units
-from nodeagent.protocol.errors import Refusal
-from webapp.cli import output
+from webapp.cli import exports, output
+from webapp.cli.exports import Kind
 from webapp.cli.following import POLL_SECONDS, UNFINISHED, conclude_round
-from webapp.cli.output import AsJson, Follow, progress_bar, safe, table
+from webapp.cli.output import AsJson, Follow, Id, progress_bar, safe, table
 from webapp.cli.session import everything, hub, patient
 
 app = typer.Typer(help="Watch, stop, resume and download rounds.", no_args_is_help=True)
-Id = Annotated[int, typer.Argument(min=1, metavar="ID")]
 
 
 @app.command("list")
@@ -87,6 +86,7 @@ def stop(id: Id, as_json: AsJson = False) -> None:
 def resume(
     id: Id,
     hours: Annotated[float | None, typer.Option(help="A new deadline, counted from now on.")] = None,
+    max_cost: Annotated[float | None, typer.Option(help="A new cap, on all that it has cost.")] = None,
     allow_cpu: Annotated[bool, typer.Option("--allow-cpu", help="It need not wait for a GPU.")] = False,
     anywhere: Annotated[bool, typer.Option("--anywhere", help="It need not wait for its --machine.")] = False,
     follow: Follow = False,
@@ -94,10 +94,12 @@ def resume(
 ) -> None:
     """Continue a stopped or failed round, or let one that waits go elsewhere."""
     widening = {"allow_cpu": allow_cpu, "anywhere": anywhere}
-    if any(widening.values()) and not hours and hub().call("GET", f"rounds/{id}")["state"] in UNFINISHED:
+    limits = {"hours": hours, "max_cost": max_cost}
+    only_widens = any(widening.values()) and not any(limits.values())
+    if only_widens and hub().call("GET", f"rounds/{id}")["state"] in UNFINISHED:
         round = hub().call("POST", f"rounds/{id}/widen", json=widening)
     else:
-        round = hub().call("POST", f"rounds/{id}/resume", json=widening | {"hours": hours})
+        round = hub().call("POST", f"rounds/{id}/resume", json=widening | limits)
     conclude_round(patient(hub()), round, follow, as_json)
 
 
@@ -123,22 +125,19 @@ def rm(id: Id, as_json: AsJson = False) -> None:
 @app.command()
 def download(
     id: Id,
-    kind: Annotated[str, typer.Option(help="peft: a .tar.gz of a PEFT folder.")] = "peft",
+    kind: Annotated[
+        Kind,
+        typer.Option(case_sensitive=False, help="peft is a .tar.gz of a folder; gguf is the adapter alone."),
+    ] = Kind.peft,
+    quant: exports.QuantOption = None,
     target: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or a folder.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download a round's adapter. A download that was cut goes on where it stopped."""
-    from nodeagent import transfers
-    from nodeagent.protocol.messages import FileRef
-
-    wanted = FileRef(**hub().call("GET", f"rounds/{id}/files/{kind}"))
-    target = (target or Path()) / wanted.name if not target or target.is_dir() else target
-    path = f"rounds/{id}/download?kind={kind}"
-    try:
-        with progress_bar() as update:
-            transfers.download(patient(hub()), path, wanted, target, lambda *n: update("Downloading", *n))
-    except OSError as error:
-        raise Refusal(f"Cannot write {target}: {error.strerror}.") from error
-    partial = " The adapter is partial: its round has not finished." if "-partial" in wanted.name else ""
-    document = {"path": str(target), "size": wanted.size, "sha256": wanted.sha256, "partial": bool(partial)}
-    output.show(document, as_json, f"Saved {target} ({units.size(wanted.size)}).{partial}")
+    """Download a round's adapter or an export, which is made first if need be."""
+    if kind == Kind.card:
+        saved = exports.save_card(id, target)
+    else:
+        made = {} if kind == Kind.peft else exports.require(id, kind, quant)
+        saved = exports.save(id, kind, made.get("quant"), target)
+    partial = " The adapter is partial: its round has not finished." if saved.get("partial") else ""
+    output.show(saved, as_json, f"Saved {saved['path']} ({units.size(saved['size'])}).{partial}")

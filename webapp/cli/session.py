@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -18,31 +17,11 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 600
 
 
-def saved_path() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "roundhouse" / "login.json"
-
-
-def connect(url: str, token: str) -> "Client":
-    from nodeagent.client import Client
-
-    if not url.startswith(("http://", "https://")):
-        raise Refusal(f"The hub's address starts with http:// or https://, and {url} does not.")
-    if not (token.isascii() and token.isprintable()):
-        raise Refusal("That is not an API token.")
-    return Client(url.rstrip("/"), {"Authorization": f"Bearer {token}"})
-
-
 @cache
 def hub() -> "Client":
-    saved = json.loads(saved_path().read_text()) if saved_path().exists() else {}
-    url = os.environ.get("ROUNDHOUSE_URL", "").rstrip("/") or saved.get("url")
-    # A saved token goes only to the hub that it was saved for.
-    token = os.environ.get("ROUNDHOUSE_TOKEN", "").strip() or (
-        saved.get("token") if url == saved.get("url") else ""
-    )
-    if not (url and token):
-        raise Refusal("Run `roundhouse login URL` first, or set ROUNDHOUSE_URL and ROUNDHOUSE_TOKEN.")
-    return connect(url, token)
+    from nodeagent.login import find
+
+    return find()
 
 
 def patient(client: "Client") -> "Client":
@@ -68,6 +47,8 @@ def everything(path: str, **params: Any) -> list[dict[str, Any]]:
 
 def login(url: str, as_json: AsJson = False) -> None:
     """Save a hub's address and an API token, which is asked for, or read from standard input."""
+    from nodeagent.login import connect, saved_path
+
     if sys.stdin.isatty():
         token = typer.prompt(f"API token (make one at {url.rstrip('/')}/account/)", hide_input=True, err=True)
     else:

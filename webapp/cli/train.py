@@ -86,11 +86,15 @@ def train(
     allow_cpu: Annotated[
         bool, typer.Option("--allow-cpu", help="Go on on a CPU after a GPU is lost.")
     ] = False,
+    gpus: Annotated[int | None, option("Train on so many GPUs of one machine; 1.")] = None,
+    launch: Annotated[str, typer.Option(metavar="modal|kaggle[:GPU]", help="Start a machine there.")] = "",
+    method: Annotated[str | None, option("lora, qlora, full or scratch; lora.")] = None,
+    precision: Annotated[str | None, option("bf16, fp16 or fp32; what suits the card.")] = None,
     epochs: Annotated[float | None, option("3, unless --max-steps is given.")] = None,
     max_steps: Annotated[int | None, option("Optimiser steps.")] = None,
     batch_size: Annotated[int | None, option("Examples for each step; 16.")] = None,
     lr: Annotated[
-        float | None, option("The peak learning rate; 2e-4, or a fifth of that with --from.")
+        float | None, option("The peak learning rate; 2e-4 for LoRA, and a fifth with --from.")
     ] = None,
     rank: Annotated[int | None, option("The LoRA rank; 16.")] = None,
     max_length: Annotated[int | None, option("Tokens in a row; 2048.")] = None,
@@ -99,6 +103,10 @@ def train(
     checkpoint_every: Annotated[float | None, option("Seconds between checkpoints; 300.")] = None,
     hours: Annotated[float | None, option("Stop after so much time on machines.")] = None,
     fit: Annotated[bool, typer.Option("--fit", help="Shorten the schedule to end within --hours.")] = False,
+    max_cost: Annotated[
+        float | None, option("Stop in time to cost no more, at your machines' prices.")
+    ] = None,
+    no_gguf: Annotated[bool, typer.Option("--no-gguf", help="Make no GGUF of the adapter.")] = False,
     key: Annotated[str, option("A retry with the same key returns the same round.")] = "",
     follow: Follow = False,
     as_json: AsJson = False,
