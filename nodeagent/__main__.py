@@ -19,6 +19,7 @@ from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import cut_line
 from nodeagent.protocol.folder import write_atomically
 from nodeagent.protocol.messages import Inventory
+from nodeagent.terminal import Terminal
 
 DISMISSED_STATUS = 3  # a service manager is told not to restart after this one
 logger = logging.getLogger("nodeagent")
@@ -30,6 +31,7 @@ class Start(BaseModel):
     url: str
     agent: str
     idle_seconds: float | None
+    leaves_at: float | None = None  # its time limit, as a Unix time
     restart: list[str]  # the command that runs the node script again
     pythonpath: str  # as it was before the script added the agent
 
@@ -50,7 +52,11 @@ def main(home: Path) -> int:
     client = Client(start.url, {"Authorization": f"Bearer {(home / 'token').read_text()}"})
     tested = Inventory.model_validate_json((home / "self-test.json").read_bytes())
     agent = Agent(client, home, tested, start.agent, start.idle_seconds)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    if start.leaves_at:
+        agent.limit_time(start.leaves_at - time.time())
+    terminal = Terminal(sys.stderr, agent.held)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[terminal])
+    terminal.start()
     logging.raiseExceptions = False  # a closed terminal must not stop the work
     logger.setLevel(logging.INFO)
     logger.addHandler(ToHub(agent))
@@ -66,11 +72,11 @@ def main(home: Path) -> int:
         time.sleep(0.1)
 
     logger.info("%s", agent.dismissal or reason.value)
-    if reason is Exit.DISMISSED:
+    if reason in (Exit.DISMISSED, Exit.TIME_LIMIT):
         for attempt in agent.held():
             attempt.dropped.set()
             attempt.thread.join(2)
-        return DISMISSED_STATUS
+        return DISMISSED_STATUS if reason is Exit.DISMISSED else 0
     if reason is Exit.UPDATE:
         update(start, client, home)
     return 0
@@ -80,6 +86,7 @@ def update(start: Start, client: Client, home: Path) -> None:
     """Hands over to the hub's present node script, in this same process."""
     with suppress(Refusal):  # the saved script does as well, and waits for the hub
         write_atomically(home / "node.py", client.call("GET", "node/script")["script"].encode())
+    logging.shutdown()  # the terminal writes its last lines, which exec would not wait for
     os.execve(start.restart[0], start.restart, os.environ | {"PYTHONPATH": start.pythonpath})
 
 

@@ -1,6 +1,7 @@
 """The node agent: makes the hub's orders true, and decides when this machine leaves."""
 
 import logging
+import math
 import secrets
 import threading
 import time
@@ -18,11 +19,13 @@ from nodeagent.protocol.messages import Ack, Heartbeat, Inventory, Orders
 logger = logging.getLogger(__name__)
 KEEP_OUTPUTS_SECONDS = 3600  # how long a rented machine waits for a hub that lacks its outputs
 PARTING_SECONDS = 20  # how long a machine that is leaving waits for a hub that does not answer
+LAST_SECONDS = 120  # before its time limit, for a snapshot that the hub has not asked for by then
 
 
 class Exit(Enum):
     SIGNAL = "Stopped."
     IDLE = "Nothing to do, so this machine leaves."
+    TIME_LIMIT = "This machine has reached its time limit, so it leaves."
     UPDATE = "The hub has changed, so the agent updates itself."
     DISMISSED = "The hub has dismissed this machine."
 
@@ -53,6 +56,11 @@ class Agent:
         self._beat = 0
         self._leaving: tuple[int, float] | None = None  # the first heartbeat that says so, and since when
         self._heard_at = self._worked_at = clock()
+        self._winds_down_at = self._leaves_at = math.inf
+
+    def limit_time(self, seconds: float) -> None:
+        self._leaves_at = self.clock() + seconds
+        self._winds_down_at = self._leaves_at - min(LAST_SECONDS, seconds / 4)
 
     def recover(self) -> None:
         """Offers the hub whatever an earlier agent on this disk had not delivered."""
@@ -104,9 +112,12 @@ class Agent:
             self._start_assigned()
             if finished or any(attempt.engine_running for attempt in self.held()):
                 self._worked_at = self.clock()
-            for attempt in self.held() if self.signalled else []:
-                attempt.snapshot("signal")
-            return Exit.DISMISSED if self.dismissal else self._leave(self._wish())
+            if (wish := self._wish()) in (Exit.SIGNAL, Exit.TIME_LIMIT):
+                for attempt in self.held():
+                    attempt.snapshot("signal" if wish is Exit.SIGNAL else "time_limit")
+            if self.clock() >= self._leaves_at:
+                return Exit.TIME_LIMIT
+            return Exit.DISMISSED if self.dismissal else self._leave(wish)
 
     def _start_assigned(self) -> None:
         for assignment in self._orders.assignments if self._orders else []:
@@ -129,6 +140,8 @@ class Agent:
     def _wish(self) -> Exit | None:
         if self.signalled:
             return Exit.SIGNAL
+        if self.clock() >= self._winds_down_at:
+            return Exit.TIME_LIMIT
         if self._orders and self._orders.agent != self.code and not self._attempts:
             return Exit.UPDATE
         if self.idle_seconds is None or self.clock() - self._worked_at < self.idle_seconds:

@@ -5,12 +5,13 @@ from datetime import timedelta
 from itertools import count
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from machines import wake
 from machines.jobs import moves
-from machines.models import Attempt, JoinCode, Machine
-from machines.models.fleet import Kind
+from machines.models import Attempt, JoinCode, Launch, Machine
+from machines.models.fleet import JOINING_KINDS, Kind
 from nodeagent.protocol.errors import Refusal
 from webapp.accounts import secrets
 from webapp.accounts.models import User
@@ -28,6 +29,8 @@ def mint(
     reusable: bool | None = None,
 ) -> tuple[JoinCode, str]:
     """A notebook's disk does not last, so by default its code does."""
+    if kind not in JOINING_KINDS:
+        raise Refusal(f"A join code is for one of these: {', '.join(JOINING_KINDS)}.")
     if name and not NAME.fullmatch(name):
         raise Refusal("A machine's name has at most 60 letters, digits, dots, dashes and underscores.")
     notebook, secret = kind != Kind.SHELL, secrets.make("rhj", bits=128)
@@ -51,15 +54,17 @@ def revoke_code(code: JoinCode) -> None:
 @transaction.atomic
 def register(token: str, secret: str, hostname: str) -> Machine:
     """A token that the hub knows wins over the code, so repeating this changes nothing."""
-    digest = secrets.digest(token)
+    # The lock covers the owner too, for `free_name`, and makes a retry wait for the request that it repeats.
+    codes = JoinCode.objects.select_for_update(no_key=True).filter(owner__is_active=True)
+    found, digest = codes.filter(digest=secrets.digest(secret)).first(), secrets.digest(token)
     if known := Machine.objects.filter(digest=digest).first():
         if not Machine.objects.active().filter(pk=known.pk).exists():
             raise Refusal("This machine has been revoked.", TOKEN_REVOKED)
         return known
-    code = usable_code(secret)
+    code = usable(found)
     if machine := code.machine:
-        machine.digest, machine.connection = digest, ""
-        machine.save()
+        machine.digest, machine.connection, machine.leaves_at = digest, "", None
+        machine.save(update_fields=["digest", "connection", "leaves_at"])
         _lose_attempts(machine, "rejoined", f"{machine} joined again with an empty disk.")
     else:
         name = free_name(code, hostname)
@@ -67,13 +72,20 @@ def register(token: str, secret: str, hostname: str) -> Machine:
             owner=code.owner, name=name, kind=code.kind, digest=digest
         )
         code.save()
+        if launch := Launch.objects.filter(code=code).first():
+            adopt(launch, machine)
     wake.owner(machine.owner_id)
     return machine
 
 
-def usable_code(secret: str) -> JoinCode:
-    codes = JoinCode.objects.select_for_update().filter(owner__is_active=True)
-    if not (code := codes.filter(digest=secrets.digest(secret)).first()):
+def adopt(launch: Launch, machine: Machine) -> None:
+    machine.price, machine.leaves_at, machine.launched_for = launch.price, launch.leaves_at, launch.job_id
+    machine.save()
+    Launch.objects.filter(pk=launch.pk).update(machine=machine)
+
+
+def usable(code: JoinCode | None) -> JoinCode:
+    if not code:
         raise Refusal(f"The hub does not know this join code. {AGAIN}", 403)
     if code.revoked_at:
         raise Refusal(f"This join code has been revoked. {AGAIN}", 403)
@@ -85,7 +97,9 @@ def usable_code(secret: str) -> JoinCode:
 
 
 def free_name(code: JoinCode, hostname: str) -> str:
-    taken = set(code.owner.machines.filter(revoked_at=None).values_list("name", flat=True))
+    # Launched machines come and go, and a round's attempts should tell them apart.
+    others = code.owner.machines.filter(Q(revoked_at=None) | Q(launch__isnull=False))
+    taken = set(others.values_list("name", flat=True))
     host = NAME.match(hostname.partition(".")[0]) if code.kind == Kind.SHELL else None
     if (base := code.name or (host[0] if host else "")) and base not in taken:
         return base
@@ -94,10 +108,10 @@ def free_name(code: JoinCode, hostname: str) -> str:
 
 
 @transaction.atomic
-def revoke(machine: Machine) -> None:
-    Machine.objects.filter(pk=machine.pk, revoked_at=None).update(revoked_at=timezone.now())
+def revoke(machine: Machine, reason: str = "") -> None:
     machine.codes.filter(revoked_at=None).update(revoked_at=timezone.now())
-    _lose_attempts(machine, "revoked", f"{machine} was revoked.")
+    Machine.objects.filter(pk=machine.pk, revoked_at=None).update(revoked_at=timezone.now())
+    _lose_attempts(machine, "revoked", reason or f"{machine} was revoked.")
     wake.owner(machine.owner_id)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 
 from django.template.loader import render_to_string
 from django.urls import reverse
@@ -23,5 +24,19 @@ def line(url: str, code: str, kind: str) -> str:
 def render(url: str, code: str, kind: str) -> str:
     idle_minutes = 0 if kind == Kind.SHELL else RENTED_IDLE_MINUTES
     values = {"url": url, "hub": Hub.get().uid.hex, "code": code, "idle_minutes": idle_minutes}
+    return fill("node/node.py", values)
+
+
+def program(url: str, code: str, seconds: float, idle_minutes: float) -> str:
+    """What a platform runs in place of the line, since its image may have no curl."""
+    values = {
+        "url": url + reverse("join", args=[code]),
+        "seconds": int(seconds),
+        "idle_minutes": idle_minutes,
+    }
+    return fill("node/launch.py", values)
+
+
+def fill(template: str, values: Mapping[str, object]) -> str:
     # One string literal holds every value, so none of them can become code.
-    return render_to_string("node/node.py", {"values": json.dumps(json.dumps(values))[1:-1]})
+    return render_to_string(template, {"values": json.dumps(json.dumps(values))[1:-1]})

@@ -15,13 +15,19 @@ from webapp.accounts.models import OwnedQuerySet, User
 class Kind(models.TextChoices):
     SHELL = "shell"
     COLAB = "colab"
+    KAGGLE = "kaggle"
+    MODAL = "modal"
     OUTSIDE = "outside"  # where an owner's own script runs; it has no agent, and takes no jobs
+
+
+JOINING_KINDS = [kind for kind in Kind if kind != Kind.OUTSIDE]
 
 
 class JoinCodeQuerySet(OwnedQuerySet["JoinCode"]):
     def usable(self) -> Self:
+        """Those in an owner's hands: a launch keeps its code to itself."""
         unspent = models.Q(reusable=True) | models.Q(machine=None)
-        return self.filter(unspent, revoked_at=None, expires_at__gt=timezone.now())
+        return self.filter(unspent, revoked_at=None, expires_at__gt=timezone.now(), launch=None)
 
 
 class JoinCode(models.Model):
@@ -52,8 +58,13 @@ class MachineQuerySet(OwnedQuerySet["Machine"]):
     def listed(self) -> Self:
         return self.exclude(kind=Kind.OUTSIDE)
 
+    def listed_to(self, user: User) -> Self:
+        """Another owner's shared machine is listed, and no more: `find` does not give it."""
+        return (self.visible_to(user) | self.filter(shared=True)).active().listed()
+
     def with_devices(self) -> Self:
-        return self.select_related("owner").prefetch_related("devices__attempt__job")
+        devices = models.Prefetch("devices", Device.objects.select_related("attempt__job"))
+        return self.select_related("owner").prefetch_related(devices)
 
 
 class Machine(models.Model):
@@ -65,6 +76,7 @@ class Machine(models.Model):
     shared = models.BooleanField(default=False)  # it takes everyone's jobs
     price = models.FloatField(null=True)  # for an hour of the whole machine
     leaves_at = models.DateTimeField(null=True)  # its time limit, where that is known
+    launched_for = models.BigIntegerField(null=True)  # it takes only this job, and those that follow from it
     created_at = models.DateTimeField(auto_now_add=True)
     revoked_at = models.DateTimeField(null=True)
 

@@ -32,6 +32,8 @@ from typing import Any
 
 HUB = json.loads("{{ values|safe }}")
 TOKEN_REVOKED = 409
+UNKNOWN_TOKEN = 401
+SET_UP_SECONDS = 1800  # for a machine with a time limit, which someone is paying for meanwhile
 FINAL = 3  # the exit status for what another try would not mend
 VERSIONS = """
 import importlib.metadata as m, json, sys
@@ -67,12 +69,17 @@ class Node:
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
             print(text, flush=True)
-        self.tell_hub(text)
+        if self.tell_hub(text) == UNKNOWN_TOKEN:
+            raise Failure("This machine has been revoked.", FINAL)
 
-    def tell_hub(self, text: str) -> None:
-        if self.registered:
-            with contextlib.suppress(Failure):
+    def tell_hub(self, text: str) -> int:
+        """Returns the HTTP status of a refusal."""
+        try:
+            if self.registered:
                 self.request("log", {"lines": [text]}, tries=1)
+        except Failure as failure:
+            return failure.http_status
+        return 0
 
     def request(self, path: str, body: object = None, tries: int = 3) -> bytes:
         headers = {"Authorization": f"Bearer {self.token}", "User-Agent": "roundhouse-node"}
@@ -190,10 +197,21 @@ class Node:
 
     def command(self) -> list[str]:
         """How to run this again, from the copy that is kept beside the token."""
-        idle = ["--idle-minutes", str(self.options.idle_minutes)]
-        return [sys.executable, str(self.home / "node.py"), "--url", self.url, "--wait", *idle]
+        limits = ["--idle-minutes", str(self.options.idle_minutes)]
+        limits += ["--leaves-at", str(self.options.leaves_at)] if self.options.leaves_at else []
+        return [sys.executable, str(self.home / "node.py"), "--url", self.url, "--wait", *limits]
+
+    def limit_set_up(self) -> None:
+        def give_up(*_: object) -> None:
+            print("This machine was not ready in time, so it leaves.", file=sys.stderr)
+            sys.exit(FINAL)
+
+        if self.options.leaves_at:
+            signal.signal(signal.SIGALRM, give_up)
+            signal.alarm(int(max(1, min(self.options.leaves_at - time.time(), SET_UP_SECONDS))))
 
     def start(self) -> None:
+        self.limit_set_up()
         self.lock()
         agent = self.register()["agent"]
         code = self.fetch_agent(agent)
@@ -208,6 +226,7 @@ class Node:
         self.run("The self-test", *test, pythonpath=pythonpath)
         devices = json.loads((self.home / "self-test.json").read_text())["devices"]
         self.say(f"Ready to train on: {', '.join(device['name'] for device in devices)}.")
+        signal.alarm(0)  # it would outlast the exec
         os.close(self.lock_file)  # the agent takes the lock itself
         if self.options.service:
             self.install_service()
@@ -217,6 +236,7 @@ class Node:
             "url": self.url,
             "agent": agent,
             "idle_seconds": idle,
+            "leaves_at": self.options.leaves_at,
             "restart": self.command(),
             "pythonpath": before,
         }
@@ -298,7 +318,15 @@ def main() -> int:
         default=HUB["idle_minutes"],
         help="leave after so long without work; 0 stays",
     )
+    parser.add_argument(
+        "--hours", type=float, help="save a checkpoint and leave after so long, at the latest"
+    )
+    parser.add_argument("--leaves-at", type=float, help=argparse.SUPPRESS)  # the same, as a Unix time
     options = parser.parse_args()
+    if options.hours is not None:
+        if not 0 < options.hours < 1e6:
+            parser.error("--hours is a number above 0")
+        options.leaves_at = time.time() + options.hours * 3600
     if sys.version_info < (3, 11) or os.name != "posix":
         print("A machine needs Python 3.11 or later, on Linux, macOS or WSL2.", file=sys.stderr)
         return FINAL

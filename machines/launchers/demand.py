@@ -1,0 +1,164 @@
+"""Launches a machine for a queued job that asks for one: one at a time, within its caps, with backoff."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import takewhile
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from machines.jobs import moves
+from machines.jobs.placement import Needs
+from machines.launchers import costs, launching, wishes
+from machines.launchers.platforms import Wish
+from machines.models import Attempt, Budget, Job, Launch
+from nodeagent.protocol import units
+from nodeagent.protocol.errors import Refusal
+
+FRUITLESS_ALLOWED = 5
+HOUR = 3600
+MIB_IN_GB = 1024
+
+
+@dataclass(frozen=True)
+class Decision:
+    seconds: float = 0  # the time limit of a launch to make now
+    waits: str = ""  # why there is none to make
+
+
+class CapSpent(Refusal):
+    """What is left of the cost cap would not buy a launch that is of any use."""
+
+
+def waiting() -> QuerySet[Job]:
+    queued = Job.objects.filter(state=Job.State.QUEUED, ready=True, owner__is_active=True)
+    return queued.filter(needs__has_key="launch").exclude(needs__launch="").order_by("-priority", "pk")
+
+
+def wants_launch(job: Job) -> bool:
+    return bool(job.needs.get("launch")) and could_run_on_one(job)
+
+
+def could_run_on_one(job: Job) -> bool:
+    """A launched machine has none of the programs that a job can ask for, and is no named machine."""
+    return not (job.needs.get("programs") or job.needs.get("machine"))
+
+
+def head_of(job: Job) -> int:
+    return job.needs.get("launch_for") or job.pk
+
+
+def explain(job: Job) -> str:
+    """What the hub is doing to get this queued job a machine, if anything."""
+    if not wants_launch(job):
+        return ""
+    try:
+        return (
+            decide(job, timezone.now()).waits
+            or f"Launching a machine: {Wish.parse(job.needs['launch']).label}."
+        )
+    except Refusal as refusal:
+        return str(refusal)
+
+
+@transaction.atomic
+def serve(job: Job, now: datetime) -> None:
+    launching.lock_budget(job.owner_id)
+    if not (
+        wants_launch(job) and waiting().select_for_update(no_key=True, of=["self"]).filter(pk=job.pk).first()
+    ):
+        return
+    try:
+        if seconds := decide(job, now).seconds:
+            launching.record(job.owner, Wish.parse(job.needs["launch"]), seconds, now, head_of(job))
+    except Refusal as refusal:
+        give_up(job, refusal, now)
+
+
+def give_up(job: Job, refusal: Refusal, now: datetime) -> None:
+    """Ends every job that waits for the same machine, or each would try it all again."""
+    for each in filter(wants_launch, costs.family(head_of(job)).filter(state=Job.State.QUEUED)):
+        if isinstance(refusal, CapSpent):
+            moves.stop(each.pk, "cost", now)
+        else:
+            moves.fail(each.pk, f"No machine could be launched. {refusal}", now)
+    Launch.objects.filter(job_id=head_of(job)).update(heeded=True)
+
+
+def decide(job: Job, now: datetime) -> Decision:
+    """Raises a refusal when no launch can help until a person has mended something."""
+    wish, launches = Wish.parse(job.needs["launch"]), list(Launch.objects.filter(job_id=head_of(job)))
+    if launches and not launches[0].ended_at:
+        return Decision(waits=progress(launches[0], wish))
+    require_fit(Needs(**job.needs), wish)
+    wishes.require_means(job.owner_id, wish)
+    wanted = min(seconds_wanted(job, wish), seconds_affordable(job, wish, now))
+    if (again := next_try([each for each in launches if not each.heeded])) and again > now:
+        at = timezone.localtime(again).strftime("%H:%M:%S %Z")
+        return Decision(waits=f"The hub launches another machine at {at}. The last: {launches[0].reason}")
+    budget, left = Budget.of(job.owner_id), costs.seconds_left_today(job.owner_id, now)
+    if budget.hours * HOUR < launching.shortest_seconds():
+        raise Refusal(f"Your daily cap of {budget} is too short for a launch to be of any use.")
+    if left < min(wanted, HOUR, budget.hours * HOUR):  # or the hours would come back, and go, in crumbs
+        return Decision(
+            waits=f"Your daily cap of {budget} is used, or held by launches that are running. "
+            "The hub launches a machine once there is room; the Machines page can raise the cap."
+        )
+    return Decision(seconds=min(wanted, left))
+
+
+def progress(launch: Launch, wish: Wish) -> str:
+    doing: dict[str, str] = {
+        Launch.State.STARTING: f"Launching a machine: {wish.label}.",
+        Launch.State.JOINED: f"Waiting for {launch.machine}, which was launched for it.",
+        Launch.State.STOPPING: f"The hub launches another machine once the last has ended. {launch.reason}",
+    }
+    return f"{doing[launch.state]} {launch.news}".strip()
+
+
+def require_fit(needs: Needs, wish: Wish) -> None:
+    if needs.gpu_mib > wish.gpu.gigabytes * MIB_IN_GB and not needs.prefers_cpu:
+        raise Refusal(
+            f"The job needs {units.mib(needs.gpu_mib)} of GPU memory, and the {wish.gpu.name} has "
+            f"{wish.gpu.gigabytes} GB. Choose a larger GPU or a smaller student."
+        )
+
+
+def seconds_wanted(job: Job, wish: Wish) -> float:
+    """An hour more than the job may take, for starting and for what follows it."""
+    left = job.seconds_left(timezone.now())
+    if left is None:
+        left = math.inf if head_of(job) == job.pk else HOUR
+    return min(max(left, 0) + HOUR, wish.launcher.longest_hours * HOUR)
+
+
+def seconds_affordable(job: Job, wish: Wish, now: datetime) -> float:
+    cap = Job.objects.filter(pk=head_of(job)).values_list("cost_allowed", flat=True).first()
+    if cap is None:
+        return math.inf
+    if (price := wish.price(Budget.of(job.owner_id).prices)) is None:
+        raise Refusal(wishes.NO_PRICE.format(wish=wish.card))
+    seconds = (cap - costs.spent(head_of(job), now)) / price * HOUR if price else math.inf
+    if seconds < launching.shortest_seconds():
+        raise CapSpent("What is left of its cost cap would not pay for another launch.")
+    return seconds
+
+
+def next_try(newest_first: list[Launch]) -> datetime | None:
+    """The pause doubles with each launch in a row on which no checkpoint was stored and no job finished."""
+    if not newest_first or not (last := newest_first[0]).ended_at or last.cause == "finished":
+        return None
+    fruitless = len(list(takewhile(lambda launch: not bore_fruit(launch), newest_first)))
+    if last.cause == "refused":
+        raise Refusal(last.reason)
+    if fruitless >= FRUITLESS_ALLOWED:
+        raise Refusal(f"{fruitless} launches in a row came to nothing. The last: {last.reason}")
+    return last.ended_at + timedelta(seconds=settings.LAUNCH_LOOK_SECONDS * 2**fruitless)
+
+
+def bore_fruit(launch: Launch) -> bool:
+    fruit = Q(progressed=True) | Q(outcome="done")
+    return launch.cause == "finished" or Attempt.objects.filter(fruit, machine__launch=launch).exists()
