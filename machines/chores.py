@@ -7,19 +7,23 @@ row is no longer in the queryset. `soon` starts it at once, and the sweep finds 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 
 from celery import shared_task
-from django.db import connection, models, transaction
+from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.utils import timezone
 
+from machines.files.storage import StorageAway
+from machines.files.store import BACKUP
 from machines.models import Claim
 
 M = TypeVar("M", bound=models.Model)
 CLAIM_SECONDS = 15
+# These say nothing about the row at hand, so a chore lets them through, and is tried again.
+OUTAGES = (OperationalError, InterfaceError, StorageAway)
 CHORES: dict[str, "Chore[Any]"] = {}
 
 
@@ -62,7 +66,12 @@ def find_missed() -> None:
 
 
 def forget_claims() -> None:
-    Claim.objects.all().delete()
+    """For a hub of one process, as it starts. A backup is a process of its own."""
+    Claim.objects.exclude(key__startswith=BACKUP).delete()
+
+
+def prune_claims(now: datetime) -> None:
+    Claim.objects.filter(until__lt=now).delete()
 
 
 def claim(key: str) -> bool:
@@ -89,8 +98,9 @@ def renewing(key: str) -> Iterator[None]:
 
     def renew() -> None:
         while not ended.wait(CLAIM_SECONDS / 3):
-            Claim.objects.filter(key=key).update(until=_until())
-        connection.close()
+            with suppress(*OUTAGES):
+                Claim.objects.filter(key=key).update(until=_until())
+            connection.close()  # back to the pool, or replaced if it is broken
 
     threading.Thread(target=renew, daemon=True).start()
     try:

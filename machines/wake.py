@@ -1,8 +1,7 @@
 """Tells sockets that something changed. A wake-up carries nothing and may be lost: they read the database."""
 
-from functools import partial
+from collections.abc import Iterable
 
-from asgiref.sync import async_to_sync
 from channels.layers import get_channel_layer
 from django.db import transaction
 
@@ -14,19 +13,28 @@ def group(kind: str, pk: int) -> str:
 
 
 def owner(pk: int) -> None:
-    _after_commit(group("owner", pk))
-    _after_commit(STAFF)
+    send([group("owner", pk), STAFF])
+
+
+def user(pk: int) -> None:
+    """Has the user's pages check that they are still signed in."""
+    send([group("user", pk)], "recheck")
 
 
 def machine(pk: int) -> None:
-    _after_commit(group("machine", pk))
+    send([group("machine", pk)])
 
 
 def job(pk: int) -> None:
-    _after_commit(group("job", pk))
+    send([group("job", pk)])
 
 
-def _after_commit(name: str) -> None:
-    if layer := get_channel_layer():
-        send = partial(async_to_sync(layer.group_send), name, {"type": "wake"})
-        transaction.on_commit(lambda: send(), robust=True)
+def send(groups: Iterable[str], kind: str = "wake") -> None:
+    """After the commit, from any thread of any process. `kind` names the method of the sockets."""
+    if (layer := get_channel_layer()) and (names := list(groups)):
+        transaction.on_commit(lambda: layer.announce(names, {"type": kind}), robust=True)  # type: ignore[attr-defined]
+
+
+def missed(name: str) -> dict[str, str]:
+    """What to tell a group that may have missed a message."""
+    return {"type": "recheck" if name.startswith("user-") else "wake"}

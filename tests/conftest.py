@@ -1,10 +1,14 @@
 import logging
 import os
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support import missing
+
+CATCH_ALL = ("machines.tasks", "machines.web.intake")  # they log an error, and go on
 
 
 @pytest.fixture(scope="session")
@@ -21,12 +25,47 @@ def tiny_student(tmp_path_factory):
     return make_student(tmp_path_factory.mktemp("student"))
 
 
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    from tests.support.services import Postgres
+
+    with closing(Postgres(tmp_path_factory.mktemp("postgres"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(request):
+    """With ROUNDHOUSE_TEST_DATABASE=postgresql, each test process has a server of its own."""
+    from django.db import connection
+
+    if connection.vendor != "postgresql":
+        yield
+        return
+
+    def deleting(_self, _style, tables, **_):  # TRUNCATE makes every table's files anew, after every test
+        return ["; ".join(f'DELETE FROM "{table}"' for table in tables)]
+
+    connection.settings_dict["PORT"] = request.getfixturevalue("postgres").port
+    with mock.patch.object(type(connection.ops), "sql_flush", deleting):
+        yield
+
+
+def pytest_collection_modifyitems(config, items):
+    """On PostgreSQL, only the tests that use the database are worth a second run."""
+    if os.environ.get("ROUNDHOUSE_TEST_DATABASE") == "postgresql":
+        config.hook.pytest_deselected(items=[each for each in items if "hub_db" not in each.fixturenames])
+        items[:] = [each for each in items if "hub_db" in each.fixturenames]
+
+
 @pytest.fixture
 def hub_db(transactional_db, caplog):
     """Commits are real, so chores and placement run, at once. One that fails fails the test."""
     yield
     errors = [
-        r for r in caplog.get_records("call") if r.levelno >= logging.ERROR and "on_commit" in r.getMessage()
+        record
+        for record in caplog.get_records("call")
+        if record.levelno >= logging.ERROR
+        and ("on_commit" in record.getMessage() or record.name in CATCH_ALL)
     ]
     assert not errors, errors[0].getMessage()
 

@@ -1,15 +1,8 @@
 from django.contrib import admin
-from django.db import connection
-from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
 
 from webapp.api import api
-
-
-def health(request: HttpRequest) -> HttpResponse:
-    connection.ensure_connection()
-    return HttpResponse("ok\n", content_type="text/plain")
-
+from webapp.operations.health import health
 
 urlpatterns = [
     path("healthz", health),
@@ -18,4 +11,5 @@ urlpatterns = [
     path("", include("webapp.accounts.urls")),
     path("", include("machines.web.urls")),
     path("", include("training.web.urls")),
+    path("", include("training.chat.urls")),
 ]

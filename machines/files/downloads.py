@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 
 from asgiref.sync import sync_to_async
+from channels.db import database_sync_to_async
 from django.core.files.storage import default_storage
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.utils.http import content_disposition_header
@@ -16,9 +17,11 @@ RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
 
 
 def respond(request: HttpRequest, file: StoredFile, name: str) -> HttpResponseBase:
-    if not default_storage.exists(file.path):
-        raise Refusal(f"The hub's copy of {name} is missing from its storage.", 404)
-    size, tag = default_storage.size(file.path), f'"{file.sha256}"'  # of a damaged copy, send what there is
+    try:
+        size = default_storage.size(file.path)  # of a damaged copy, send what there is
+    except FileNotFoundError:
+        raise Refusal(f"The hub's copy of {name} is missing from its storage.", 404) from None
+    tag = f'"{file.sha256}"'
     asked = RANGE.fullmatch(request.headers.get("Range", ""))
     partial = asked and any(asked.groups()) and request.headers.get("If-Range", tag) == tag
     start, end = 0, size
@@ -43,7 +46,7 @@ def stream(content: Iterator[bytes], name: str, content_type: str) -> HttpRespon
     """For a download that is made as it is sent."""
 
     async def parts() -> AsyncIterator[bytes]:
-        while part := await sync_to_async(next)(content, b""):  # type: ignore[call-arg]
+        while part := await database_sync_to_async(next)(content, b""):  # type: ignore[call-arg]
             yield part
 
     disposition = content_disposition_header(True, name) or ""
@@ -54,7 +57,8 @@ def stream(content: Iterator[bytes], name: str, content_type: str) -> HttpRespon
 
 async def chunks(file: StoredFile, start: int, end: int) -> AsyncIterator[bytes]:
     # Under ASGI, Django would read an ordinary iterator to its end before it sent anything.
-    with await sync_to_async(file.open)() as source:
+    # Opening it this way gives the request's connection back to the pool, which slow readers would empty.
+    with await database_sync_to_async(file.open)() as source:
         source.seek(start)
         while start < end and (chunk := await sync_to_async(source.read)(min(CHUNK_BYTES, end - start))):
             start += len(chunk)

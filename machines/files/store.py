@@ -1,25 +1,26 @@
-"""Puts whole files into storage, and deletes those that nothing refers to."""
+"""Puts whole files into storage, reads them, and deletes those that their users have let go."""
 
 import hashlib
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
 from pathlib import Path
 
 from django.conf import settings
 from django.core.files import File
 from django.core.files.storage import default_storage
 from django.db import models, transaction
+from django.utils import timezone
 
-from machines.models import StoredFile
+from machines.files.storage import backend
+from machines.models import Claim, StoredFile
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import DISK_FULL, Refusal
+from webapp.accounts.models import Hub
 
 CHUNK_BYTES = 2**20
-UNREFERENCED_LASTS = timedelta(days=1)
+BACKUP = "backup"  # the key of the claim that a backup holds
 
 
 class DiskFull(Refusal):
@@ -30,11 +31,12 @@ class DiskFull(Refusal):
 
 
 class Stream(File):
-    """Gives storage a file chunk by chunk, and hashes it on the way."""
+    """Gives storage a file of unknown length chunk by chunk, and hashes it on the way."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         super().__init__(None)
-        self._chunks, self.digest, self.count = chunks, hashlib.sha256(), 0
+        self._chunks, self.digest, self.count = iter(chunks), hashlib.sha256(), 0
+        self._unread = bytearray()
 
     def chunks(self, chunk_size: int | None = None) -> Iterator[bytes]:
         for chunk in self._chunks:
@@ -42,10 +44,25 @@ class Stream(File):
             self.count += len(chunk)
             yield chunk
 
+    def read(self, size: int = -1) -> bytes:  # type: ignore[override]
+        """Never less than `size` before the end, since S3 refuses a short part."""
+        chunks = self.chunks()
+        while not 0 <= size <= len(self._unread) and (chunk := next(chunks, None)) is not None:
+            self._unread += chunk
+        data = bytes(memoryview(self._unread)[: size if size >= 0 else None])
+        del self._unread[: len(data)]
+        return data
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return False
+
 
 def require_room(size: int) -> None:
     """Refuses a file while the database still has room, since a hub without that can do nothing at all."""
-    if shutil.disk_usage(settings.HOME).free - size < settings.MIN_FREE_DISK_BYTES:
+    if backend().free_bytes() - size < settings.MIN_FREE_DISK_BYTES:
         raise DiskFull
 
 
@@ -54,16 +71,27 @@ def require_within(size: int, limit: int, what: str) -> None:
         raise Refusal(f"{what} may have at most {units.size(limit)}, and this has {units.size(size)}.", 413)
 
 
+def mark() -> str:
+    """Ends the paths that this hub writes. A folder or bucket may hold another's, which are no orphans."""
+    return f".{Hub.get().uid.hex[:8]}"
+
+
 def write(chunks: Iterable[bytes]) -> tuple[str, int, str]:
     """Returns the path in storage, the size and the hash."""
     name, stream = uuid.uuid4().hex, Stream(chunks)
+    with refusing_when_full():
+        path = default_storage.save(f"{name[:2]}/{name}{mark()}", stream)
+    return path, stream.count, stream.digest.hexdigest()
+
+
+@contextmanager
+def refusing_when_full() -> Iterator[None]:
     try:
-        path = default_storage.save(f"{name[:2]}/{name}", stream)
+        yield
     except OSError as error:
         if error.errno in DISK_FULL:
             raise DiskFull from error
         raise
-    return path, stream.count, stream.digest.hexdigest()
 
 
 def read(path: str) -> Iterator[bytes]:
@@ -88,8 +116,14 @@ def scratch() -> Iterator[Path]:
 
 @contextmanager
 def on_disk(file: StoredFile) -> Iterator[Path]:
-    """For libraries that need a path."""
-    yield Path(default_storage.path(file.path))
+    """For libraries that need a path. From S3 it fetches a copy."""
+    if path := backend().local_path(file.path):
+        yield path
+        return
+    with scratch() as folder:
+        with refusing_when_full(), (folder / "copy").open("wb") as copy:
+            copy.writelines(read(file.path))
+        yield folder / "copy"
 
 
 def is_whole(file: StoredFile) -> bool:
@@ -101,6 +135,9 @@ def is_whole(file: StoredFile) -> bool:
 
 
 def erase(paths: Iterable[str]) -> None:
+    """A backup may still need them. Then they stay, and are found later as orphans."""
+    if Claim.objects.filter(key__startswith=BACKUP, until__gt=timezone.now()).exists():
+        return
     for path in filter(None, paths):
         default_storage.delete(path)
 
@@ -112,15 +149,3 @@ def release(files: Iterable[StoredFile | None]) -> None:
         with suppress(models.RestrictedError), transaction.atomic():
             StoredFile.objects.filter(pk=file.pk).delete()
             transaction.on_commit(lambda paths=paths: erase(paths), robust=True)  # type: ignore[misc]
-
-
-def prune(now: datetime) -> None:
-    files = StoredFile.objects.filter(created_at__lt=now - UNREFERENCED_LASTS)
-    for relation in StoredFile._meta.get_fields(include_hidden=True):
-        if isinstance(relation, models.ManyToOneRel):
-            used = relation.related_model._base_manager.filter(**{relation.field.name: models.OuterRef("pk")})  # type: ignore[union-attr]
-            files = files.exclude(models.Exists(used))
-    release(files.exclude(attempt__state__in=["live", "lapsed"]))
-    for folder in (settings.HOME / "scratch").glob("*"):  # left by a worker that was killed
-        if folder.stat().st_mtime < (now - UNREFERENCED_LASTS).timestamp():
-            shutil.rmtree(folder, ignore_errors=True)

@@ -5,7 +5,7 @@ from itertools import chain
 from django.conf import settings
 
 from machines.chores import chore
-from machines.files import store
+from machines.files import quota, store
 from machines.models import Attempt, StoredFile
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.messages import PIECE_BYTES
@@ -24,6 +24,7 @@ def begin(owner_id: int, attempt: Attempt | None, name: str, size: int, sha256: 
     unusable = [State.DAMAGED] if attempt else [State.DAMAGED, State.STORED]
     file = StoredFile.objects.filter(**fields).exclude(state__in=unusable).first() if sha256 else None
     if not file:
+        quota.require(owner_id, size, can_wait=bool(attempt))
         store.require_room(2 * size)  # the pieces, and the file made from them
         file = StoredFile.objects.create(**fields, state=State.RECEIVING if size else State.ASSEMBLING)
         assemble.soon(file)
@@ -37,6 +38,8 @@ def add_piece(file: StoredFile, offset: int, data: bytes, sha256: str) -> Stored
         return file
     if not data or offset + len(data) > file.size:
         raise Refusal(f"This piece does not fit: {file.name} was announced with {file.size:,} bytes.")
+    # Again, since uploads that began together each fitted alone.
+    quota.require(file.owner_id, len(data), can_wait=bool(file.attempt_id))
     store.require_room(len(data))
     path, size, digest = store.write([data])
     state = State.ASSEMBLING if offset + size == file.size else State.RECEIVING

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from uuid import uuid4
 
 from django.conf import settings
@@ -30,11 +31,21 @@ class Connection:
     uid: str = field(default_factory=lambda: uuid4().hex)
     instance: str = ""
 
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.token)
+
+    def is_of(self, digest: str, instance: str) -> bool:
+        """Whether it speaks for the machine that has this token and this running agent."""
+        return digest == self.digest and self.instance in ("", instance)
+
     def machine(self, lock: bool = False) -> Machine:
-        machines = Machine.objects.active().filter(digest=digest(self.token))
-        if not (machine := (machines.select_for_update(of=["self"]) if lock else machines).first()):
+        machines = Machine.objects.active().filter(digest=self.digest)
+        if not (
+            machine := (machines.select_for_update(of=["self"], no_key=True) if lock else machines).first()
+        ):
             raise Dismissal("This machine has been revoked, or its join code was used again elsewhere.")
-        if self.instance not in ("", machine.instance):
+        if not self.is_of(machine.digest, machine.instance):
             raise Dismissal("Another agent has connected as this machine.")
         return machine
 
@@ -44,8 +55,7 @@ class Connection:
             arrived = machine.connection != self.uid
             if machine.instance != beat.instance or beat.beat > machine.beat:  # not a straggler
                 machine.connection, machine.instance, machine.agent = self.uid, beat.instance, beat.agent
-                machine.seen_at, machine.beat, machine.leaving = now, beat.beat, beat.leaving
-                machine.inventory = beat.inventory.model_dump(exclude={"devices"})
+                note_heartbeat(machine, beat, now)
                 machine.save()
                 update_devices(machine, beat.inventory.devices)
                 if settle_attempts(machine, beat.held, now) or arrived:
@@ -64,6 +74,11 @@ class Connection:
     def orders(self) -> Orders:
         machine = self.machine()
         unended = machine.attempts.exclude(state=Attempt.State.ENDED).select_related("job")
+        return self.orders_for(machine, list(unended))
+
+    def orders_for(self, machine: Machine, unended: list[Attempt]) -> Orders:
+        for attempt in unended:
+            attempt.machine = machine  # or each would fetch it again
         return Orders(
             beat=machine.beat if self.instance else 0,
             assignments=[limits.assignment(attempt, timezone.now()) for attempt in unended],
@@ -72,9 +87,14 @@ class Connection:
         )
 
     def close(self) -> None:
-        if machine := Machine.objects.filter(digest=digest(self.token), connection=self.uid).first():
+        if machine := Machine.objects.filter(digest=self.digest, connection=self.uid).first():
             Machine.objects.filter(pk=machine.pk, connection=self.uid).update(connection="")
             wake.owner(machine.owner_id)
+
+
+def note_heartbeat(machine: Machine, beat: Heartbeat, now: datetime) -> None:
+    machine.seen_at, machine.beat, machine.leaving = now, beat.beat, beat.leaving
+    machine.inventory = beat.inventory.model_dump(exclude={"devices"})
 
 
 def update_devices(machine: Machine, found: list[DeviceInfo]) -> None:

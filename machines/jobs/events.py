@@ -2,58 +2,94 @@
 
 import math
 from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.utils import timezone
 
-from machines import wake
+from machines import bulk, wake
 from machines.models import Attempt, Event, Job
 from nodeagent.protocol import events as protocol
 from webapp.accounts.secrets import mask
 
+JOB_FIELDS = ["events_count", "latest"]
+ATTEMPT_FIELDS = ["events_count", "first_step", "last_step"]
+FIELDS_NEEDED = [
+    "number",
+    *ATTEMPT_FIELDS,
+    *(f"job__{name}" for name in JOB_FIELDS),
+]  # of an attempt, by `add`
+
+
+class Row(NamedTuple):
+    job: int
+    number: int
+    attempt_number: int | None
+    kind: str
+    at: datetime
+    text: str
+    step: int | None
+    value: float | None
+    data: dict[str, Any]
+
+
+class Entries:
+    """Events of any number of jobs, to be saved together. The caller holds those jobs' locks."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.jobs: dict[int, Job] = {}
+        self.attempts: dict[int, Attempt] = {}
+
+    def append(self, job: Job, *fields: Any) -> None:
+        job.events_count += 1
+        self.jobs[job.pk] = job
+        self.rows.append(Row(job.pk, job.events_count, *fields))
+
+    def add(self, attempt: Attempt, first: int, batch: list[protocol.Event]) -> None:
+        """Takes those that come next. What was stored before is skipped, and what leaves a gap is not taken."""
+        if first > attempt.events_count + 1:
+            return
+        job = attempt.job
+        for event in batch[attempt.events_count + 1 - first :]:
+            data = {k: storable(v) for k, v in event.model_dump(exclude={"kind", "at", "text"}).items()}
+            at, step = datetime.fromtimestamp(event.at, UTC), data.get("step")
+            self.append(job, attempt.number, event.kind, at, clean(event.text), step, data.get("loss"), data)
+            if data and not isinstance(event, protocol.Preview):
+                job.latest[event.kind] = data
+            if isinstance(event, protocol.Step):
+                attempt.first_step, attempt.last_step = attempt.first_step or step, step
+            attempt.events_count += 1
+            self.attempts[attempt.pk] = attempt
+
+    def save(self) -> None:
+        bulk.insert(Event, Row._fields, self.rows)
+        bulk.update(Attempt, ATTEMPT_FIELDS, self.attempts.values())
+        bulk.update(Job, JOB_FIELDS, self.jobs.values())
+        wake.send(wake.group("job", pk) for pk in self.jobs)
+
 
 def note(job: Job, kind: str, text: str, attempt: Attempt | None = None, step: int | None = None) -> None:
     """An event of the hub's own. The caller holds the job's lock."""
-    number = attempt.number if attempt else None
-    _store(job, [Event(kind=kind, at=timezone.now(), text=clean(text), attempt_number=number, step=step)])
+    entries = Entries()
+    entries.append(
+        job, attempt.number if attempt else None, kind, timezone.now(), clean(text), step, None, {}
+    )
+    entries.save()
 
 
 def add(attempt: Attempt, first: int, batch: list[protocol.Event]) -> None:
-    """Takes those that come next. What was stored before is skipped, and what leaves a gap is not taken."""
-    if first > attempt.events_count + 1 or not (fresh := batch[attempt.events_count + 1 - first :]):
-        return
-    job, rows = attempt.job, []
-    for event in fresh:
-        data = event.model_dump(mode="json", exclude={"kind", "at", "text"})
-        data = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in data.items()}
-        rows.append(
-            Event(
-                attempt_number=attempt.number,
-                kind=event.kind,
-                at=datetime.fromtimestamp(event.at, UTC),
-                text=clean(event.text),
-                step=data.get("step"),
-                value=data.get("loss"),
-                data=data,
-            )
-        )
-        if data and not isinstance(event, protocol.Preview):
-            job.latest[event.kind] = data
-        if isinstance(event, protocol.Step):
-            attempt.first_step, attempt.last_step = attempt.first_step or event.step, event.step
-    attempt.events_count += len(rows)
-    attempt.save(update_fields=["events_count", "first_step", "last_step"])
-    _store(job, rows)
+    entries = Entries()
+    entries.add(attempt, first, batch)
+    entries.save()
 
 
 def clean(text: str) -> str:
     return protocol.cut_line(mask(text), settings.MAX_LOG_LINE_BYTES)
 
 
-def _store(job: Job, rows: list[Event]) -> None:
-    for row in rows:
-        job.events_count += 1
-        row.job, row.number = job, job.events_count
-    Event.objects.bulk_create(rows)
-    job.save(update_fields=["events_count", "latest"])
-    wake.job(job.pk)
+def storable(value: Any) -> Any:
+    """A number that no column holds is unknown. Refused, its event would be sent again for ever."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return None if isinstance(value, int) and abs(value) >= 2**63 else value

@@ -1,9 +1,22 @@
+from collections.abc import Iterator
+
 from django.core.files import File
 from django.core.files.storage import default_storage
 from django.db import models
 
 from nodeagent.protocol.messages import FileRef
 from webapp.accounts.models import OwnedQuerySet, User
+
+
+class StoredFileQuerySet(OwnedQuerySet["StoredFile"]):
+    def used_bytes(self) -> int:
+        """An unfinished upload counts for what has arrived."""
+        return self.exclude(state="damaged").aggregate(used=models.Sum("received"))["used"] or 0
+
+    def paths(self) -> Iterator[str]:
+        """In storage, of whole files and of pieces."""
+        for path, pieces in self.values_list("path", "pieces"):
+            yield from filter(None, [path, *pieces])
 
 
 class StoredFile(models.Model):
@@ -15,7 +28,7 @@ class StoredFile(models.Model):
         STORED = "stored"
         DAMAGED = "damaged"
 
-    owner = models.ForeignKey(User, models.CASCADE, related_name="+")
+    owner = models.ForeignKey(User, models.CASCADE, related_name="files")
     attempt = models.ForeignKey("machines.Attempt", models.SET_NULL, null=True, related_name="uploads")
     name = models.CharField(max_length=255)
     size = models.BigIntegerField()
@@ -26,7 +39,7 @@ class StoredFile(models.Model):
     path = models.CharField(max_length=255, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
-    objects = OwnedQuerySet["StoredFile"].as_manager()
+    objects = StoredFileQuerySet.as_manager()
 
     class Meta:
         verbose_name = "file"
@@ -36,7 +49,10 @@ class StoredFile(models.Model):
 
     @property
     def is_there(self) -> bool:
-        return default_storage.exists(self.path) and default_storage.size(self.path) == self.size
+        try:
+            return default_storage.size(self.path) == self.size
+        except FileNotFoundError:
+            return False
 
     def open(self) -> File:
         return default_storage.open(self.path)

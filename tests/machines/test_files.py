@@ -6,7 +6,7 @@ import pytest
 from django.core.files.storage import default_storage
 from django.utils import timezone
 
-from machines.files import store
+from machines.files import retention
 from machines.models import StoredFile
 from tests.support.stand_in import StandIn, body
 
@@ -63,8 +63,8 @@ def test_only_files_that_nothing_refers_to_are_pruned(owner):
     owner.train()
     used = set(StoredFile.objects.all())
     stray = StoredFile.objects.get(pk=owner.upload(b"never used"))
-    store.prune(timezone.now())
+    retention.prune_unreferenced(timezone.now())
     assert stray.is_there
-    store.prune(timezone.now() + timedelta(days=2))
+    retention.prune_unreferenced(timezone.now() + timedelta(days=2))
     assert set(StoredFile.objects.all()) == used
     assert not Path(default_storage.path(stray.path)).exists()

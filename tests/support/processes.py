@@ -16,6 +16,13 @@ from nodeagent.client import Client
 from tests.support.proxy import Proxy
 
 BIN = Path(sys.executable).parent
+HUB_SETTINGS = ("ROUNDHOUSE_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "AWS_")
+SIGN_IN = """
+from django.test import Client
+from webapp.accounts.models import User
+(browser := Client()).force_login(User.objects.order_by("pk").first())
+print("sessionid=" + browser.session.session_key)
+"""
 PATIENCE = 240  # an upper bound for a busy computer, and never a measure of speed
 
 
@@ -28,7 +35,7 @@ def wait_for(check, what="", seconds=PATIENCE):
 
 
 def environment(**more):
-    own = {k: v for k, v in os.environ.items() if not k.startswith(("ROUNDHOUSE_", "DJANGO_"))}
+    own = {k: v for k, v in os.environ.items() if not k.startswith(HUB_SETTINGS)}
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     return own | {"PATH": path, "OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in more.items()}
 
@@ -48,16 +55,25 @@ def is_running(process):
 
 
 class Program:
-    def __init__(self, command, log, env, cwd=None):
+    def __init__(self, command, log, env, cwd=None, **how):
         self.log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **how
             )
 
     @property
     def output(self):
         return self.log.read_text(errors="replace")
+
+    def announcement(self):
+        """The first JSON document that it prints."""
+
+        def printed():
+            assert self.process.poll() is None, self.output
+            return next((line for line in self.output.splitlines() if line.startswith("{")), None)
+
+        return json.loads(wait_for(printed))
 
     def family(self):
         with suppress(psutil.NoSuchProcess):
@@ -91,12 +107,7 @@ class Hub:
         self.starts += 1
         command = [BIN / "roundhouse", "serve", "--port", str(self.port), "--json", *self.flags]
         self.server = Program(command, self.folder / f"hub-{self.starts}.log", self.env)
-
-        def announcement():
-            assert self.server.process.poll() is None, self.server.output
-            return next((line for line in self.server.output.splitlines() if line.startswith("{")), None)
-
-        announced = json.loads(wait_for(announcement))
+        announced = self.server.announcement()
         self.url, self.setup_link = announced["url"], announced["setup_link"]
         self.port = int(self.url.rpartition(":")[2])
 
@@ -125,6 +136,17 @@ class Hub:
 
     def json(self, *arguments, status=0):
         return json.loads(self.run(*arguments, "--json", status=status).stdout)
+
+    def shell(self, script):
+        return self.run("manage", "shell", "--no-imports", "-c", script).stdout
+
+    def cookie(self):
+        """Signs the first user in."""
+        return self.shell(SIGN_IN).strip()
+
+    def restart(self):
+        self.server.kill()
+        self.start()
 
     def api(self, method, path, body=None):
         return self.client.call(method, path, json=body)

@@ -1,1 +1,1 @@
-"""The embedded hub: Daphne, the channel layer and Celery in one process."""
+"""The hub's processes: Daphne, the channel layer and Celery, together or apart."""

@@ -2,28 +2,26 @@
 
 import threading
 
-from celery.beat import EmbeddedService, Scheduler
+from django.conf import settings
+from django.db import connection
+from django.utils import timezone
 
 from machines import chores
 from machines.fleet import presence
-from webapp.celery import app
+from machines.jobs import leases
+from webapp.server import background
 from webapp.server.daphne import BoundedServer
-
-WORKER_THREADS = 8
 
 
 class EmbeddedServer(BoundedServer):
     def run(self) -> None:
-        # This is the only process, so whatever the last one held is held no longer.
-        chores.forget_claims()
-        presence.forget_connections()
-        worker = app.WorkController(
-            pool="threads",
-            concurrency=WORKER_THREADS,
-            without_heartbeat=True,
-            without_mingle=True,
-            without_gossip=True,
-        )
-        threading.Thread(target=worker.start, name="celery", daemon=True).start()
-        EmbeddedService(app, max_interval=1, thread=True, scheduler_cls=Scheduler).start()
+        if (
+            not settings.REDIS_URL
+        ):  # this is the only process, so whatever the last one held is held no longer
+            chores.forget_claims()
+            presence.forget_connections()
+        leases.forgive_absence(timezone.now())  # as a first sweep, so that the hub is healthy once it listens
+        connection.close()
+        threading.Thread(target=background.worker().start, name="celery", daemon=True).start()
+        threading.Thread(target=background.beat().start, name="beat", daemon=True).start()
         super().run()

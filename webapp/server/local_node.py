@@ -12,6 +12,9 @@ from machines.fleet import joining, script
 from machines.models import Machine
 from webapp.accounts.models import Hub, User
 from webapp.accounts.secrets import digest
+from webapp.server import tether
+
+HUBS_OWN = ("ROUNDHOUSE_SECRET_KEY", "DATABASE_URL", "REDIS_URL", "AWS_SECRET_ACCESS_KEY")
 
 
 def start(owner: User, local_url: str) -> subprocess.Popen[bytes]:
@@ -22,10 +25,7 @@ def start(owner: User, local_url: str) -> subprocess.Popen[bytes]:
         code = joining.mint(owner, name="local", lasts=timedelta(minutes=10))[1]
     path = settings.HOME / "local-node.py"
     path.write_text(script.render(local_url, code, "shell"), "utf-8")
-    return subprocess.Popen(
-        [sys.executable, path],
-        env=os.environ | {"ROUNDHOUSE_NODE_HOME": str(home)},
-        stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
-        start_new_session=True,  # on Ctrl-C the hub stops it, and stays up to take its snapshot
+    env = {name: value for name, value in os.environ.items() if name not in HUBS_OWN}
+    return tether.start(
+        [sys.executable, path], env=env | {"ROUNDHOUSE_NODE_HOME": str(home)}, stdout=sys.stderr
     )

@@ -1,6 +1,6 @@
-"""`roundhouse serve`: one process, from an empty folder to a running hub and down again."""
+"""`roundhouse serve` and `web`: one process, from its first socket to its end."""
 
-import fcntl
+import gc
 import os
 import socket
 import subprocess
@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from webapp.server.embedded import EmbeddedServer  # isort: skip  (before anything imports Twisted)
 
-from django.conf import settings
 from django.db import connection
 
 from nodeagent.lifetime import on_leave_signals
@@ -21,7 +20,8 @@ from nodeagent.protocol.errors import Refusal
 from webapp.accounts import first_account
 from webapp.accounts.models import Hub, User
 from webapp.asgi import application
-from webapp.server import local_node, tunnel
+from webapp.server import database, local_node, tunnel
+from webapp.server.daphne import BoundedServer
 
 CHILD_EXIT_SECONDS = 120
 
@@ -31,12 +31,10 @@ def say(text: str) -> None:
 
 
 class Serving:
-    def __init__(self, host: str, port: int) -> None:
-        self._lock = (settings.HOME / "serve.lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refusal(f"Another hub is already running on {settings.HOME}.") from None
+    def __init__(self, host: str, port: int, background: bool = True) -> None:
+        """Without `background` it is one of a scaled hub's web processes, and runs no worker and no beat."""
+        self.background = background
+        self._lock = database.hold_home() if background else None
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             with socket.create_server((host, port), family=family) as probe:
@@ -50,15 +48,20 @@ class Serving:
 
     def run(self, then: Callable[[], int | None]) -> NoReturn:
         """Serves until a signal comes, or until `then`, which runs beside it, returns an exit status."""
-        Hub.set(tunnel_url="")
+        if self.background:
+            Hub.set(tunnel_url="")
+        connection.close()
         interface = self.host.replace(":", r"\:")
-        server = EmbeddedServer(
+        server = (EmbeddedServer if self.background else BoundedServer)(
             application,
             endpoints=[f"tcp:port={self.port}:interface={interface}:backlog=512"],
             signal_handlers=False,
             ready_callable=lambda: threading.Thread(target=self._beside, args=[then], daemon=True).start(),
         )
         on_leave_signals(lambda: threading.Thread(target=self.stop, args=[0]).start())
+        # With a thousand tasks waiting, each message would else start a collection that visits them all.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
         server.run()
         self.stop(1)
         os._exit(1)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from nodeagent.protocol.errors import Refusal
+from webapp.server import tether
 
 ADDRESS = re.compile(r"https://(?!api\.)[a-z0-9-]+\.trycloudflare\.com")
 
@@ -25,14 +26,12 @@ def start(
 ) -> subprocess.Popen[str]:
     """Calls `opened` with the address, and `closed` with cloudflared's last words if it ends."""
     command = [find_program(), "tunnel", "--no-autoupdate", "--url", local_url]
-    process = subprocess.Popen(
+    process = tether.start(
         command,
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        start_new_session=True,
     )
 
     def read() -> None:

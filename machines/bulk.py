@@ -1,0 +1,59 @@
+"""Writes many rows with one statement. Django's bulk methods build an expression for each value, which takes
+several times as long as the database does."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections, models
+
+MOST_VALUES = 30_000  # SQLite takes 32,766 in a statement
+
+
+def insert(
+    model: type[models.Model],
+    names: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    using: str = DEFAULT_DB_ALIAS,
+) -> None:
+    """The values go in as they are: no field gets its default, or the present time."""
+    database, fields = connections[using], _fields(model, names)
+    quote = database.ops.quote_name
+    columns = ", ".join(quote(field.column) for field in fields)
+    with database.cursor() as cursor:
+        for marks, values in _slices(database, fields, rows):
+            cursor.execute(f"INSERT INTO {quote(model._meta.db_table)} ({columns}) VALUES {marks}", values)
+
+
+def update(model: type[models.Model], names: Sequence[str], objects: Iterable[models.Model]) -> None:
+    database, fields = connections[DEFAULT_DB_ALIAS], _fields(model, ["id", *names])
+    quote, table = database.ops.quote_name, model._meta.db_table
+    # Both databases name the columns of VALUES alike, but PostgreSQL takes them for text unless it is told.
+    typed = database.vendor == "postgresql"
+    settings = ", ".join(
+        f"{quote(field.column)} = new.column{number}" + (f"::{field.db_type(database)}" if typed else "")
+        for number, field in enumerate(fields[1:], 2)
+    )
+    rows = ([getattr(each, field.attname) for field in fields] for each in objects)
+    with database.cursor() as cursor:
+        for marks, values in _slices(database, fields, rows):
+            sql = f"UPDATE {table} SET {settings} FROM (VALUES {marks}) AS new WHERE {table}.id = new.column1"
+            cursor.execute(sql, values)
+
+
+def _fields(model: type[models.Model], names: Sequence[str]) -> list[Any]:
+    return [model._meta.get_field(name) for name in names]
+
+
+def _slices(
+    database: Any, fields: list[Any], rows: Iterable[Sequence[Any]]
+) -> Iterator[tuple[str, list[Any]]]:
+    rows, mark = iter(rows), f"({', '.join(['%s'] * len(fields))})"
+    adapters = [(field.get_db_prep_save, not isinstance(field, models.JSONField)) for field in fields]
+    while some := list(islice(rows, MOST_VALUES // len(fields))):
+        values = [
+            value if value is None or (type(value) is int and plain) else adapt(value, database)
+            for row in some
+            for (adapt, plain), value in zip(adapters, row, strict=True)
+        ]
+        yield ", ".join([mark] * len(some)), values

@@ -1,0 +1,18 @@
+"""Each owner's share of storage. A job's files are its owner's, whoever's machine sent them."""
+
+from nodeagent.protocol import units
+from nodeagent.protocol.errors import Refusal
+from webapp.accounts.models import User
+
+REFUSED, TRY_LATER = 413, 507
+
+
+def require(owner_id: int, size: int, can_wait: bool = False) -> None:
+    """A machine can wait: it gets the status of a full disk, keeps its files and tries again."""
+    owner = User.objects.get(pk=owner_id)
+    if (quota := owner.quota_bytes) is not None and (used := owner.files.used_bytes()) + size > quota:
+        raise Refusal(
+            f"{owner} uses {units.size(used)} of a storage quota of {units.size(quota)}, and this needs "
+            f"{units.size(size)} more. Remove old rounds or datasets, or ask staff for a larger quota.",
+            TRY_LATER if can_wait else REFUSED,
+        )

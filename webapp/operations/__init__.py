@@ -1,0 +1,1 @@
+"""Keeping a hub alive: its health check, backups and restores."""
