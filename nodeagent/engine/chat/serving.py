@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import torch
 
-from nodeagent.engine import memory, rendering, students
+from nodeagent.engine import fetching, rendering
 from nodeagent.engine.chat.answers import Answer, TooLong
 from nodeagent.engine.chat.speakers import Speakers
-from nodeagent.engine.job import Job
+from nodeagent.engine.job import Job, ran_out
 from nodeagent.protocol.chat import GONE, QUESTION, ChatSpec, Question
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Piece
@@ -23,7 +23,7 @@ OUT_OF_MEMORY = "The machine ran out of memory. Shorten the conversation, or use
 
 
 def serve(job: Job, spec: ChatSpec) -> Result:
-    folder, revision = students.locate(job, spec.student)
+    folder, revision = fetching.locate(job, spec.student)
     renderer = rendering.for_student(folder)
     if not renderer.has_tokenizer:
         raise Refusal("The student has no tokenizer, so it cannot chat.")
@@ -118,7 +118,7 @@ class Chat:
         except Refusal as refusal:
             self._end(Piece(question=key, finish="refused", error=str(refusal)[:2000]))
         except (RuntimeError, MemoryError) as error:
-            if not memory.ran_out(error):
+            if not ran_out(error):
                 raise
             self._end(Piece(question=key, finish="failed", error=OUT_OF_MEMORY))
 

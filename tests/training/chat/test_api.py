@@ -1,0 +1,345 @@
+"""The hub's side of a chat, with a stand-in for the machine."""
+
+import asyncio
+import json
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+from django.test import AsyncClient, Client
+from django.utils import timezone
+
+from machines import chores
+from machines.jobs import moves
+from machines.models import Attempt, Job, StoredFile
+from nodeagent.protocol.chat import GONE, QUESTION
+from nodeagent.protocol.events import Loaded, Phase, Piece
+from tests.support.stand_in import StandIn, gpu
+from training.chat import following, jobs
+
+PATH = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": "é"}}\n</tool_call>'
+
+
+def until(check):
+    give_up = time.monotonic() + 60
+    while not (found := check()):
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+    return found
+
+
+class Asker:
+    """Makes a request in the background, and keeps what has come of it so far."""
+
+    def __init__(self, person, model, **fields):
+        self.text, self.loop = "", asyncio.new_event_loop()
+        self.task = self.loop.create_task(self.ask(person, {"model": model, "messages": HELLO} | fields))
+        self.thread = threading.Thread(target=self.loop.run_until_complete, args=[asyncio.wait([self.task])])
+        self.thread.daemon = True
+        self.thread.start()
+
+    async def ask(self, person, body):
+        headers = {"Authorization": f"Bearer {person.token}"}
+        response = await AsyncClient().post(PATH, body, "application/json", headers=headers)
+        self.status = response.status_code
+        if not response.streaming:
+            self.text = response.content.decode()
+            return
+        async for part in response:
+            self.text += part.decode()
+
+    def wait(self):
+        self.thread.join(60)
+        self.task.result()
+        return self
+
+    def leave(self):
+        self.loop.call_soon_threadsafe(self.task.cancel)
+        self.thread.join(60)
+
+    def json(self):
+        return json.loads(self.wait().text)
+
+    def chunks(self):
+        return [json.loads(line[6:]) for line in self.wait().text.splitlines() if line.startswith("data: {")]
+
+    def error(self):
+        return self.json()["error"]
+
+
+class Box(StandIn):
+    taken = frozenset()
+
+    def inputs(self, prefix):
+        return [
+            each["name"]
+            for each in self.api("GET", "node/attempt")["inputs"]
+            if each["name"].startswith(prefix)
+        ]
+
+    def question(self):
+        """Waits for the next one."""
+        name = until(lambda: self.take() and set(self.inputs(QUESTION)) - self.taken).pop()
+        self.taken, self.key = self.taken | {name}, name.removeprefix(QUESTION)
+        return self.rows(name)[0]
+
+    def say(self, *contents, finish="stop", **last):
+        ending = (
+            [Piece(question=self.key, finish=finish, prompt_tokens=7, tokens=3, **last)] if finish else []
+        )
+        self.send(*(Piece(question=self.key, content=content) for content in ("", *contents)), *ending)
+
+    def answer(self, *contents, **last):
+        question = self.question()
+        self.say(*contents, **last)
+        return question
+
+
+@pytest.fixture
+def box(owner):
+    return Box(owner)
+
+
+@pytest.fixture
+def round(owner, box):
+    return trained(owner, box, system="Name the colour.")
+
+
+@pytest.fixture
+def name(round):
+    return f"colours:{round.pk}"
+
+
+def trained(owner, box, **options):
+    round = owner.train(no_exam=True, **options)
+    box.work()
+    round.refresh_from_db()
+    return round
+
+
+def chats():
+    return Job.objects.filter(kind="chat").order_by("pk")
+
+
+def test_one_job_serves_every_adapter_and_the_bare_student(owner, box, round, name):
+    other = trained(owner, box, system="Another.")
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    asked = []
+    for model, fields in [
+        (
+            name,
+            {"messages": parts, "stop": "x", "max_completion_tokens": 5, "seed": None, "n": 1, "user": "u"},
+        ),
+        (f"colours:{other.pk}", {"messages": [{"role": "developer", "content": "Mine."}, *HELLO]}),
+        (f"owner/{name}-bare", {}),
+    ]:
+        asker = Asker(owner, model, **fields)
+        asked.append(box.answer("re", "d"))
+        assert asker.json()["model"] == model.removeprefix("owner/")
+    hashes = [f"adapter-{each.adapter.sha256}" for each in (round, other)]
+    assert [each["adapter"] for each in asked] == [*hashes, ""] and box.inputs("") == hashes
+    assert [[turn["content"] for turn in each["messages"]] for each in asked] == [
+        ["Name the colour.", "ab"],
+        ["Mine.", "hello"],
+        ["Name the colour.", "hello"],
+    ]
+    assert (asked[0]["sampling"]["stop"], asked[0]["sampling"]["max_tokens"]) == (["x"], 5)
+    assert chats().get().needs["own_machine"] and not StoredFile.objects.filter(name__startswith=QUESTION)
+
+
+def test_a_stream_says_what_it_waits_for_and_then_equals_the_whole_answer(owner, box, name):
+    how = {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "add"}}}
+    streamed = Asker(owner, name, stream=True, stream_options={"include_usage": True}, **how)
+    assert box.question()["must_call"] == "add"
+    box.send(Phase(name="Fetching\ndata: the student", done=2**20, total=2**22, unit="bytes"))
+    until(lambda: "\n: Fetching data: the student on box: 1.0 MiB of 4.0 MiB\n" in streamed.text)
+    box.say("So", finish="")
+    until(lambda: '"So"' in streamed.text)
+    box.say(*f".\n{CALL}")
+    whole = Asker(owner, name, **how)
+    box.answer(f"So.\n{CALL}")
+
+    *chunks, last = streamed.chunks()
+    deltas, choice = [chunk["choices"][0]["delta"] for chunk in chunks], whole.json()["choices"][0]
+    assert "".join(delta.get("content", "") for delta in deltas) == choice["message"]["content"] == "So."
+    calls = [
+        *choice["message"]["tool_calls"],
+        *(call for delta in deltas for call in delta.get("tool_calls", [])),
+    ]
+    assert [call["function"] for call in calls] == [{"name": "add", "arguments": '{"a": "é"}'}] * 2
+    assert chunks[-1]["choices"][0]["finish_reason"] == choice["finish_reason"] == "tool_calls"
+    assert last["usage"] == whole.json()["usage"] and last["usage"]["total_tokens"] == 10
+    assert streamed.text.endswith("data: [DONE]\n\n")
+
+
+def test_a_refused_question_has_its_status_even_when_streamed(owner, box, name):
+    first = Asker(owner, name)
+    box.question()
+    box.send(Loaded(revision="r", parameters=1))
+    box.say("red")
+    first.wait()
+    asker = Asker(owner, name, stream=True)
+    box.question()
+    box.send(Piece(question=box.key, finish="too_long", error="Too long."))
+    assert (asker.error()["code"], asker.status) == ("context_length_exceeded", 400)
+
+
+def test_bad_requests_are_refused_in_openais_shape_and_start_nothing(owner, outsider, round, name):
+    def calling(arguments):
+        call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+        return {"messages": [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]}
+
+    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+    for change, status, words in [
+        ({"model": "colours"}, 404, "no live adapter"),
+        ({"model": "colours:999"}, 404, "no round 999"),
+        ({"model": "colours:²"}, 404, "round's number"),
+        ({"model": "gpt-4"}, 404, "no project gpt-4"),
+        ({"model": "a\0"}, 400, "model:"),
+        ({"messages": []}, 400, "messages:"),
+        ({"messages": picture}, 400, "text only"),
+        ({"messages": [{"role": "wizard", "content": ""}]}, 400, "role"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "JSON"),
+        ({"messages": [{"role": "user", "content": "x" * 2**20}]}, 413, "at most 1.0 MiB"),
+        (calling("{"), 400, "arguments"),
+        (calling('{"a": "\\ud800"}'), 400, ""),
+        ({"tools": [{}]}, 400, "tools:"),
+        ({"tool_choice": "required"}, 400, "tool_choice:"),
+        ({"temperature": float("nan")}, 400, "temperature:"),
+        ({"stop": [""]}, 400, "stop:"),
+        ({"n": 2}, 400, "n: The hub does not support"),
+    ]:
+        body = json.dumps({"model": name, "messages": HELLO} | change)
+        response = owner.client.post(PATH, body, "application/json")
+        assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), change
+    assert [owner.client.post(PATH, body, "application/json").status_code for body in ("", "[]")] == [
+        400,
+        400,
+    ]
+    assert Asker(outsider, f"owner/{name}").error()["code"] == "model_not_found"
+    assert Client().post(PATH).json()["error"]["code"] == "invalid_api_key"
+    page = Client(enforce_csrf_checks=True)
+    page.force_login(owner.user)
+    assert page.post(PATH, {"model": name, "messages": HELLO}, "application/json").status_code == 403
+    assert not chats() and not StoredFile.objects.filter(name__startswith=QUESTION)
+
+
+def test_models_and_the_playground_offer_what_is_live_each_round_and_the_student(
+    owner, staff, outsider, box, round
+):
+    def listed(person):
+        return [model["id"] for model in person.client.get("/v1/models").json()["data"]]
+
+    def chosen(query=""):
+        return owner.browser.get(f"/projects/{round.project_id}/playground/{query}").context["chosen"]
+
+    newer = trained(owner, box)
+    old, new = (f"colours:{each.pk}" for each in (round, newer))
+    assert chosen() == chosen("?round=²") == [new, f"{new}-bare"]
+    staff.api("POST", f"rounds/{round.pk}/promote", {"override": True, "reason": "To try."})
+    assert chosen() == [new, old] and chosen(f"?round={round.pk}") == [old, f"{old}-bare"]
+    assert listed(owner) == ["colours", "colours:bare", new, old] and listed(outsider) == []
+    assert listed(staff) == [f"owner/{name}" for name in listed(owner)]
+    assert all(staff.client.get(f"/v1/models/{name}").json()["id"] == name for name in listed(staff))
+
+
+def test_with_no_machine_free_it_says_so_at_once(owner, box, name):
+    owner.train()
+    box.take()
+    asker = Asker(owner, name, stream=True)
+    assert asker.error()["message"] == "No machine is free to chat: box is busy."
+    assert asker.status == 503 and not chats() and not StoredFile.objects.filter(name__startswith=QUESTION)
+
+
+def test_it_gives_way_to_a_round_and_the_question_that_it_had_not_taken_up_hears_why(owner, box, name):
+    asker = Asker(owner, name)
+    box.question()
+    queued = owner.train(no_exam=True)
+    assert box.beat().assignments[0].snapshot == "displaced"
+    box.report("snapshot", cause="displaced")
+    until(lambda: chats().count() == 2)
+    assert box.take().job == queued.job
+    assert asker.error()["message"] == "No machine is free to chat: box is busy."
+    assert not jobs.unfinished()
+
+
+def test_a_question_that_comes_as_the_job_idles_out_goes_to_a_new_one(owner, box, name):
+    asker = Asker(owner, name)
+    box.question()
+    box.report("done")
+    box.answer("red")
+    assert asker.json()["choices"][0]["message"]["content"] == "red" and chats().count() == 2
+
+
+def test_a_chat_makes_room_for_another_student_once_it_is_idle(owner, box, name):
+    other = trained(owner, box, student="/models/other")
+    first = Asker(owner, name)
+    box.question()
+    second = Asker(owner, f"colours:{other.pk}", stream=True)
+    until(lambda: "Waiting for a chat with another student" in second.text)
+    assert not box.beat().assignments[0].snapshot
+    box.say("red")
+    until(lambda: box.beat().assignments[0].snapshot == "displaced")
+    box.report("snapshot", cause="displaced")
+    box.answer("blue")
+    assert box.attempt.job.spec["student"]["id"] == "/models/other"
+    assert '"red"' in first.wait().text and '"blue"' in second.wait().text
+
+
+def test_a_lost_machine_ends_the_answer_and_the_job_is_not_tried_again(owner, box, name):
+    asker = Asker(owner, name, stream=True)
+    box.question()
+    box.say("re", finish="")
+    until(lambda: '"re"' in asker.text)
+    Attempt.objects.update(seen_at=timezone.now() - timedelta(seconds=20))
+    assert asker.chunks()[-1]["error"]["message"] == "box went silent, so the answer is lost."
+    moves.lapse(box.attempt, timezone.now() + timedelta(minutes=5))
+    chores.find_missed()
+    assert chats().get().state == "cancelled"
+
+
+def test_the_next_question_leaves_a_silent_machine_for_another(owner, box, name):
+    first = Asker(owner, name)
+    box.answer("red")
+    first.wait()
+    Attempt.objects.update(seen_at=timezone.now() - timedelta(seconds=20))
+    spare, second = Box(owner, "spare", [gpu()]), Asker(owner, name)
+    spare.answer("blue")
+    assert '"blue"' in second.wait().text and [job.state for job in chats()] == ["cancelled", "running"]
+
+
+@pytest.mark.parametrize("outcome, status", [("failed", 400), ("crashed", 503)])
+def test_a_job_that_goes_wrong_gives_its_reason(owner, box, name, outcome, status):
+    asker = Asker(owner, name)
+    box.question()
+    box.report(outcome, detail="No tokenizer.")
+    assert (asker.error()["message"], asker.status) == ("No tokenizer.", status)
+
+
+def test_the_machine_hears_of_an_asker_who_has_gone_and_an_ended_job_leaves_nothing(
+    owner, box, name, round, monkeypatch
+):
+    monkeypatch.setattr(jobs, "MOST_OPEN", 1)
+    files, asker = set(StoredFile.objects.all()), Asker(owner, name)
+    box.question()
+    assert Asker(owner, name).wait().status == 429
+    asker.leave()
+    assert box.inputs(GONE) == [GONE + box.key] and jobs.open_questions(chats().get()) == 0
+    box.report("done")
+    chores.find_missed()
+    assert chats().update(ended_at=timezone.now() - jobs.ENDED_LASTS) == 1
+    chores.find_missed()
+    assert not chats() and set(StoredFile.objects.all()) == files
+
+
+def test_a_piece_wakes_its_asker(owner, box, name, monkeypatch):
+    monkeypatch.setattr(following, "LOOK_SECONDS", 600)
+    asker = Asker(owner, name, stream=True)
+    box.question()
+    until(lambda: "Starting on box" in asker.text)
+    box.say("red")
+    assert asker.chunks()[-1]["choices"][0]["finish_reason"] == "stop"
