@@ -42,6 +42,8 @@ def round_action(name: str, description: str, act: Callable[[Round], object]) ->
 class RoundAdmin(ReadOnlyAdmin):
     list_display = ["__str__", "project", "student", "state", "score", "verdict", "created_at"]
     list_filter = ["job__state", "verdict", "project__owner", "student"]
+    list_per_page = 40
+    show_full_result_count = False
     search_fields = ["=id", "project__name", "project__owner__username", "student"]
     fields = [
         "project",

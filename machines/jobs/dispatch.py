@@ -87,6 +87,7 @@ def as_host(machine: Machine, users: list[int]) -> Host:
         programs=tuple(machine.stock.programs),
         priced=machine.price is not None,
         shared_as=f"{machine.owner}/{machine.name}" if machine.shared else "",
+        launched_for=machine.launched_for or 0,
         users=tuple(users),
     )
 

@@ -64,9 +64,12 @@ class Host:
     programs: tuple[str, ...] = ()
     priced: bool = False
     shared_as: str = ""  # OWNER/NAME, if it takes everyone's jobs
+    launched_for: int = 0  # the job that pays for it, and whose followers alone it takes
     users: tuple[int, ...] = ()  # the owners whose jobs it has run, the most recent last
 
     def takes(self, job: Waiting) -> bool:
+        if self.launched_for not in (0, job.needs.launch_for or job.job):
+            return False
         if self.owner == job.owner:
             return job.needs.machine in ("", self.name, self.shared_as)
         return (
@@ -188,6 +191,8 @@ def obstacle(job: Waiting, host: Host, slot: Slot) -> str:
         return (
             f"{'needs' if needs.gpu_only or needs.gpus > 1 else 'began on'} a GPU; {host.name} offers a CPU"
         )
+    if needs.launch and not (slot.gpu or host.launched_for or needs.allow_cpu):
+        return f"launches a GPU; {host.name} offers a CPU"
     if lacking := [program for program in needs.programs if program not in host.programs]:
         return f"needs {lacking[0]}; {host.name} does not have it"
     if job.capped and not host.priced:

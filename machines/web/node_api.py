@@ -58,7 +58,7 @@ def briefing(request: FromAttempt) -> Briefing:
     job = request.auth.job
     inputs = job.files.filter(role=JobFile.Role.INPUT).select_related("file").order_by("pk")
     return Briefing(
-        title=job.title,
+        title=job.title if job.owner_id == request.auth.machine.owner_id else f"a job of {job.owner}",
         spec=job.spec,
         inputs=[each.file.ref(each.name) for each in inputs],
         checkpoints=[
@@ -75,7 +75,7 @@ def briefing(request: FromAttempt) -> Briefing:
 def environment(attempt: Attempt) -> dict[str, str]:
     """On a shared machine, neither owner's Hugging Face token may serve the other."""
     if attempt.job.owner_id != attempt.machine.owner_id:
-        return {"HF_TOKEN": "", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+        return {"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     token = credentials.hugging_face_token(attempt.job.owner_id)
     return {"HF_TOKEN": token} if token else {}
 

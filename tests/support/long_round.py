@@ -31,6 +31,7 @@ class LongRound:
             "--checkpoint-every",
             0.5,
             "--no-exam",
+            "--no-gguf",
         ]
         data = write_data(hub.folder / "data.csv")
         self.id = hub.json("train", "long", "--student", student, "--data", data, *recipe, *flags)["id"]

@@ -12,7 +12,8 @@ from nodeagent.protocol.errors import Refusal
 from training.exams import sittings
 from training.exports import keeping
 from training.models import Exam, Round, Sitting
-from training.rounds import costs, endings
+from training.rounds import costs, creating, endings
+from training.rounds.options import Options
 from training.rounds.preparing import prepare
 
 
@@ -43,6 +44,7 @@ def resume(
     allow_cpu: bool = False,
     anywhere: bool = False,
     max_cost: float | None = None,
+    launch: str = "",
 ) -> None:
     if round.status.state not in Job.RESUMABLE:
         raise Refusal(
@@ -52,6 +54,8 @@ def resume(
         raise Refusal(f"Round {round.pk} is trained outside. Run its script again, from its checkpoint.", 409)
     if allow_cpu or anywhere:
         widen(round, allow_cpu, anywhere)
+    if launch:
+        relaunch(round, launch, hours, max_cost)
     if max_cost or round.options.get("max_cost"):
         move_cap(round, max_cost)
     if moves.resume(round.job_id, hours and hours * 3600):
@@ -61,6 +65,15 @@ def resume(
     else:
         for sitting in round.sittings:
             moves.resume(sitting.job_id)
+
+
+def relaunch(round: Round, launch: str, hours: float | None, max_cost: float | None) -> None:
+    """Has the round launch a machine from now on, such as one with a larger card."""
+    limits = {"hours": hours, "max_cost": max_cost}
+    changes = {"launch": launch, "machine": ""} | {name: limit for name, limit in limits.items() if limit}
+    options = Options(**round.options | changes)
+    creating.check_machines(round.project.owner, options)
+    change(round, launch=options.launch, machine="")
 
 
 def move_cap(round: Round, max_cost: float | None) -> None:
@@ -74,12 +87,18 @@ def move_cap(round: Round, max_cost: float | None) -> None:
 
 
 def widen(round: Round, allow_cpu: bool, anywhere: bool) -> None:
-    """Lets a round go to a CPU, or to another machine than the one that it named."""
-    changes = ({"allow_cpu": True} if allow_cpu else {}) | ({"machine": ""} if anywhere else {})
-    round.options |= changes
-    round.save(update_fields=["options"])
+    """Lets a round go to a CPU, or to another machine than the one that it named or would launch."""
+    if allow_cpu:
+        change(round, allow_cpu=True)
+    if anywhere:
+        change(round, machine="", launch="")
+
+
+def change(round: Round, **needs: object) -> None:
     for job in round.jobs:
-        moves.change_needs(job.pk, **changes)
+        moves.change_needs(job.pk, **needs)
+    round.options |= needs
+    round.save(update_fields=["options"])
 
 
 def examine(round: Round) -> None:

@@ -96,14 +96,14 @@ def check(new: NewRound) -> None:
         raise Refusal("A round with no exam takes no exam file, exam size or scorer.")
     if new.fit and not new.hours:
         raise Refusal("Fitting the schedule to a deadline needs the number of hours.")
-    if new.launch and not (new.hours or new.max_cost):
-        raise Refusal("A round that launches machines needs a limit on its hours or on its cost.")
     if new.launch and new.machine:
         raise Refusal("A round either names its machine or launches one.")
 
 
 def check_machines(owner: User, options: Options) -> None:
     if options.launch:
+        if not (options.hours or options.max_cost):
+            raise Refusal("A round that launches machines needs a limit on its hours or on its cost.")
         options.launch, price = wishes.check(owner, options.launch, gpus=options.gpus)
         if options.max_cost and price is None:
             raise Refusal(wishes.NO_PRICE.format(wish=options.launch))

@@ -25,7 +25,7 @@ class Options(Recipe):
     allow_cpu: bool = False
     gpus: int = Field(1, ge=1, le=64, description="In one machine.")
     no_gguf: bool = False
-    launch: Name = Field("", description="`modal` or `kaggle`, where the hub starts a machine; `modal:A10G`.")
+    launch: Name = Field("", description="`modal` or `kaggle`, where the hub starts a machine; `modal:A10`.")
     max_cost: Money | None = Field(None, description="Over all its attempts and sittings.")
 
     @property

@@ -9,7 +9,7 @@ from training.exams import evidence
 from training.exams.gate import Verdict
 from training.models import Promotion, Round
 from training.rounds import chart, control, creating, log
-from training.rounds.options import Hours, Money, NewRound, Text
+from training.rounds.options import Hours, Money, Name, NewRound, Text
 from training.web.schemas import PromotionOut, RoundOut
 from webapp.accounts.auth import SignedIn
 
@@ -24,6 +24,7 @@ class Widening(Schema):
 class Resumption(Widening):
     hours: Hours | None = None
     max_cost: Money | None = None
+    launch: Name = Field(default="", description="Launch this from now on, such as `modal:A10`.")
 
 
 class Decision(Schema):

@@ -87,6 +87,7 @@ def resume(
     id: Id,
     hours: Annotated[float | None, typer.Option(help="A new deadline, counted from now on.")] = None,
     max_cost: Annotated[float | None, typer.Option(help="A new cap, on all that it has cost.")] = None,
+    launch: Annotated[str, typer.Option(metavar="modal|kaggle[:GPU]", help="Launch this from now on.")] = "",
     allow_cpu: Annotated[bool, typer.Option("--allow-cpu", help="It need not wait for a GPU.")] = False,
     anywhere: Annotated[bool, typer.Option("--anywhere", help="It need not wait for its --machine.")] = False,
     follow: Follow = False,
@@ -94,7 +95,7 @@ def resume(
 ) -> None:
     """Continue a stopped or failed round, or let one that waits go elsewhere."""
     widening = {"allow_cpu": allow_cpu, "anywhere": anywhere}
-    limits = {"hours": hours, "max_cost": max_cost}
+    limits = {"hours": hours, "max_cost": max_cost, "launch": launch}
     only_widens = any(widening.values()) and not any(limits.values())
     if only_widens and hub().call("GET", f"rounds/{id}")["state"] in UNFINISHED:
         round = hub().call("POST", f"rounds/{id}/widen", json=widening)
