@@ -47,7 +47,7 @@ class Entries:
         self.rows.append(Row(job.pk, job.events_count, *fields))
 
     def add(self, attempt: Attempt, first: int, batch: list[protocol.Event]) -> None:
-        """Takes those that come next. What was stored before is skipped, and what leaves a gap is not taken."""
+        """Takes those that come next. What is stored already is skipped, and so is what leaves a gap."""
         if first > attempt.events_count + 1:
             return
         job = attempt.job

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-# The shell becomes the program, and leaves a watcher that reads a pipe from the hub. However the hub ends, the
-# pipe closes. Linux's own death signal would not do: it comes when the starting thread ends, and macOS has none.
+# The shell becomes the program, and leaves a watcher that reads a pipe from the hub. However the hub ends,
+# the pipe closes. Linux's own death signal would not do: it comes as soon as the starting thread ends.
 WATCH = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 
 
