@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from nodeagent.protocol.specs import Student
 
@@ -23,6 +23,11 @@ class ExportSpec(BaseModel):
     kind: Literal["export"] = "export"
     student: Student
     system: str = ""
-    name: str = ""  # what the model calls itself in its metadata
+    name: str = Field("", pattern=r"^[\w.-]*$")  # in the files' metadata, and of the downloaded merged file
     quant: Quant | None = None  # of the merged file; with none, only the adapter is written
     max_length: int = 2048  # of a training row
+
+    @property
+    def file_name(self) -> str:
+        """What the Modelfile expects the merged file beside it to be called."""
+        return f"{self.name}.gguf" if self.name else MERGED_GGUF

@@ -1,0 +1,125 @@
+"""The tokenizer that training used, as GGUF metadata."""
+
+import json
+import re
+from typing import Any
+
+import gguf
+from gguf import TokenType
+
+from nodeagent.engine.export.updates import INSTEAD
+from nodeagent.engine.rendering import QUESTION, Renderer
+from nodeagent.protocol.errors import Refusal
+
+SPACE = "▁"
+BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*|"
+# GGUF does not hold the rules that split text before merging, only the name of a set that llama.cpp has.
+SPLITTERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (WORDS + r"\p{N}{1,3}" + REST,): "llama-bpe",
+    (WORDS + r"\p{N}" + REST,): "qwen2",
+    (CASED_WORDS + r"\p{N}" + REST.replace(r"[\r\n]*", r"[\r\n/]*"),): "tekken",
+}
+NO_MERGES = ["<never> <never>"]  # llama.cpp insists on one
+
+
+def describe(writer: gguf.GGUFWriter, renderer: Renderer, size: int) -> None:
+    """`size` is the number of embeddings, which is often a little more or less than that of tokens."""
+    source = json.loads(renderer.tokens.to_str())
+    model = source["model"]
+    if model["type"] != "BPE":
+        raise Refusal(f"The student's tokenizer is {model['type']}, and only BPE can be exported. {INSTEAD}")
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    tokens = [renderer.tokens.id_to_token(index) for index in range(size)]
+    if model["byte_fallback"]:
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores(scores(tokens, merges))
+        writer.add_add_space_prefix(prepends_space(renderer))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter(source))
+        writer.add_token_merges([" ".join(merge) for merge in merges] or NO_MERGES)
+    writer.add_token_list([f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)])
+    writer.add_token_types(types(tokens, source))
+    describe_special(writer, renderer)
+
+
+def describe_special(writer: gguf.GGUFWriter, renderer: Renderer) -> None:
+    writer.add_bos_token_id(renderer.bos)
+    writer.add_eos_token_id(renderer.eos)
+    writer.add_eot_token_id(renderer.end)
+    writer.add_array("tokenizer.ggml.eos_token_ids", sorted({renderer.end, renderer.eos}))  # Ollama's key
+    writer.add_add_bos_token(adds_bos(renderer))
+    writer.add_add_eos_token(False)
+    for name, add in (("unk_token", writer.add_unk_token_id), ("pad_token", writer.add_pad_token_id)):
+        if name in renderer.special_tokens:
+            add(renderer.tokens.token_to_id(renderer.special_tokens[name]))
+
+
+def adds_bos(renderer: Renderer) -> bool:
+    """Whether the runtime is to write BOS, rather than the template. SmolLM2's BOS opens every turn."""
+    prompt = renderer.prompt([QUESTION], None)
+    return prompt[0] == renderer.bos and renderer.bos not in prompt[1:]
+
+
+def types(tokens: list[str | None], source: dict[str, Any]) -> list[int]:
+    special = {token["content"]: token["special"] for token in source["added_tokens"]}
+    is_sentencepiece = source["model"]["byte_fallback"]
+
+    def type_of(token: str | None) -> TokenType:
+        if token is None:
+            return TokenType.UNUSED
+        if special.get(token):
+            return TokenType.CONTROL
+        if is_sentencepiece and BYTE.fullmatch(token):
+            return TokenType.BYTE
+        # Gemma lists runs of spaces as added tokens, but real spaces reach them by merging.
+        if token in special and not (is_sentencepiece and SPACE in token):
+            return TokenType.USER_DEFINED
+        return TokenType.NORMAL
+
+    return [int(type_of(token)) for token in tokens]
+
+
+def scores(tokens: list[str | None], merges: list[list[str]]) -> list[float]:
+    """SentencePiece first joins the pair whose result scores highest, so a score is a merge's place."""
+    places: dict[str | None, int] = {}
+    for place, merge in enumerate(merges):
+        places.setdefault("".join(merge), place)
+    return [-float(places.get(token, len(merges))) for token in tokens]
+
+
+def prepends_space(renderer: Renderer) -> bool:
+    """To text that follows a special token, as all of a prompt's text does."""
+    ids = renderer.encode(renderer.decode([renderer.end]) + "a")
+    return renderer.tokens.id_to_token(ids[1]).startswith(SPACE)
+
+
+def splitter(source: dict[str, Any]) -> str:
+    steps = source["pre_tokenizer"] or {"type": "none"}
+    rules = tuple(filter(None, map(rule, steps.get("pretokenizers", [steps]))))
+    normaliser = source["normalizer"] or {}
+    changes = {each.get("type") for each in normaliser.get("normalizers", [normaliser])} - {None, "NFC"}
+    if changes or rules not in SPLITTERS:
+        raise Refusal(
+            "The student's tokenizer splits text by rules that are not GPT-2's, SmolLM's, Llama 3's, Qwen's "
+            f"or Mistral's, so llama.cpp would give it other tokens than training did. {INSTEAD}"
+        )
+    return SPLITTERS[rules]
+
+
+def rule(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words" if step["use_regex"] else ""
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
+            return pattern
+    return "unknown"

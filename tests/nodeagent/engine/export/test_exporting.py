@@ -1,0 +1,201 @@
+"""What an export refuses, and how it behaves as a job."""
+
+import shutil
+import subprocess
+import sys
+from collections import namedtuple
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from nodeagent.protocol.exporting import ADAPTER_GGUF, MERGED_GGUF, MODELFILE, OLLAMA_REQUEST, ExportSpec
+from nodeagent.protocol.specs import ADAPTER, Student
+from tests.nodeagent.engine.export.students import (
+    edit_json,
+    export,
+    made,
+    make_adapter,
+    make_student,
+    needs,
+    pack,
+    prepare,
+)
+
+LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    root = tmp_path_factory.mktemp("originals")
+    make_adapter(make_student(root / "student"), root / "adapter")
+    return root
+
+
+@pytest.fixture
+def root(tmp_path, originals):
+    return shutil.copytree(originals, tmp_path / "copy")
+
+
+def run_in(root, quant="f32", **options):
+    return export(root / "job", root / "student", pack(root / "adapter"), quant, **options)
+
+
+def refusal(run):
+    assert run.ending == ("failed", "refused"), (run.result, run.text)
+    assert not leftovers(run)
+    return run.result.detail
+
+
+def leftovers(run):
+    return list(run.folder.root.rglob("*.gguf"))
+
+
+def edit_tensors(folder, changes):
+    (path,) = folder.glob("*.safetensors")
+    save_file({name: each for name, each in (load_file(path) | changes).items() if each is not None}, path)
+
+
+def test_a_merged_export_names_its_files_phases_and_versions(root):
+    run = run_in(root, "q8_0", name="support-round-3-q8_0")
+    assert run.result.outputs == [MERGED_GGUF, MODELFILE, OLLAMA_REQUEST]
+    assert made(run, MODELFILE).read_text().startswith("FROM ./support-round-3-q8_0.gguf\n")
+    assert gguf.GGUFReader(made(run)).fields["general.name"].contents() == "support-round-3-q8_0"
+    last, summary = run.events("phase")[-1], run.result.summary
+    assert (last.name, last.done) == ("Writing the merged file", last.total)
+    assert summary["versions"].keys() == {"gguf", "numpy", "transformers", "tokenizers"}
+    assert len(summary["revision"]) == 64
+    assert run.folder.pulse.exists()
+
+
+def test_the_same_export_gives_the_same_bytes(root):
+    first = [made(run_in(root), name).read_bytes() for name in (MERGED_GGUF, MODELFILE)]
+    assert first == [made(run_in(root), name).read_bytes() for name in (MERGED_GGUF, MODELFILE)]
+
+
+@pytest.mark.parametrize(("quant", "unloaded"), [(None, ["torch", "transformers"]), ("q8_0", ["torch"])])
+def test_an_engine_that_exports_leaves_the_heavy_libraries_alone(root, quant, unloaded):
+    spec = ExportSpec(student=Student(id=str(root / "student")), quant=quant)
+    folder = prepare(root / "job", spec, {ADAPTER: pack(root / "adapter")}).folder
+    command = [sys.executable, "-X", "importtime", "-m", "nodeagent.engine", folder.root]
+    imported = {
+        line.split()[-1]
+        for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
+    assert folder.read_result().outputs[0] == (MERGED_GGUF if quant else ADAPTER_GGUF)
+    assert "gguf.quants" in imported
+    assert not [name for name in imported for library in unloaded if name.startswith(f"{library}.")]
+
+
+@pytest.mark.parametrize("quant", [None, "f16"])
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (
+            {"base_model.model.lm_head.weight": np.ones((2, 2), "f")},
+            "lm_head.weight, which GGUF cannot carry",
+        ),
+        ({"base_model.model.lm_head.lora_A.weight": np.ones((4, 64), "f")}, "cannot carry"),
+        ({f"{LAYER}.lora_B.bias": np.ones(64, "f")}, "cannot carry"),
+        ({f"{LAYER}.lora_B.weight": None}, "do not make a pair"),
+        ({f"{LAYER}.lora_B.weight": np.full((64, 4), np.nan, "f")}, "not finite"),
+        ({f"{LAYER}.lora_B.weight": np.ones((63, 4), "f")}, "does not fit"),
+    ],
+)
+def test_an_adapters_tensor_is_never_skipped(root, quant, changes, words):
+    edit_tensors(root / "adapter", changes)
+    assert words in refusal(run_in(root, quant))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"use_dora": True}, {"init_lora_weights": "pissa_niter_4"}, {"peft_type": "IA3"}]
+)
+def test_an_adapter_that_is_not_plain_lora_is_refused(root, setting):
+    edit_json(root / "adapter" / "adapter_config.json", **setting)
+    assert next(iter(setting)) in refusal(run_in(root, None))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (
+            {"model.layers.0.mlp.gate.weight": np.ones((2, 2), "f")},
+            "mlp.gate.weight, which GGUF cannot carry",
+        ),
+        ({"model.norm.bias": np.ones(64, "f")}, "cannot carry"),
+        ({"model.layers.1.input_layernorm.weight": None}, "lack"),
+        ({"lm_head.weight": None}, "lack"),
+        ({"model.norm.weight": np.ones(64, np.int8)}, "quantised already"),
+        ({"model.layers.0.mlp.up_proj.weight": np.ones((96, 32), "f")}, "does not fit"),
+        ({"model.layers.0.mlp.up_proj.weight": np.full((96, 64), 1e5, "f")}, "too large for F16"),
+    ],
+)
+def test_a_students_tensor_is_never_skipped(root, changes, words):
+    edit_tensors(root / "student", changes)
+    assert words in refusal(run_in(root, "f16"))
+
+
+def test_a_head_that_is_stored_twice_is_written_once(root):
+    embeddings = load_file(root / "student" / "model.safetensors")["model.embed_tokens.weight"]
+    edit_tensors(root / "student", {"lm_head.weight": embeddings})
+    assert "output.weight" not in [tensor.name for tensor in gguf.GGUFReader(made(run_in(root))).tensors]
+
+
+def test_weights_that_are_cut_short_are_refused(root):
+    path = root / "student" / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-8])
+    assert "cut short" in refusal(run_in(root))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "words"),
+    [
+        ("config.json", {"model_type": "phi3"}, "family “phi3” cannot be exported"),
+        ("config.json", {"hidden_act": "gelu"}, "hidden_act = gelu"),
+        (
+            "config.json",
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "other tokens than training"),
+    ],
+)
+def test_a_student_that_llama_cpp_would_run_otherwise_is_refused(root, file, changes, words):
+    edit_json(root / "student" / file, **changes)
+    assert words in refusal(run_in(root))
+
+
+def test_a_window_that_llama_cpp_ignores_bounds_the_context(tmp_path):
+    student = make_student(tmp_path / "student", "mistral", sliding_window=300)
+    run = export(tmp_path / "job", student, pack(student), max_length=1000)
+    assert "PARAMETER num_ctx 300\n" in made(run, MODELFILE).read_text()
+    assert "300 tokens" in run.result.summary["notes"][0]
+
+
+def test_a_whole_model_has_no_adapter_file(root):
+    assert "whole model" in refusal(export(root / "job", root / "student", pack(root / "student"), None))
+
+
+def test_too_little_disk_is_refused_before_anything_is_written(root, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(48 * 2**20 + 1000))
+    run = run_in(root)
+    assert "needs 48.5 MiB of disk, and the machine has 48.0 MiB free" in refusal(run)
+    assert not [event for event in run.events("phase") if "Writing" in event.name]
+
+
+def test_q4_k_m_says_what_to_install(root, monkeypatch):
+    monkeypatch.setenv("PATH", str(root))
+    assert "no llama-quantize" in refusal(run_in(root, "q4_k_m"))
+
+
+@pytest.mark.parametrize(("quant", "phase"), [("f32", "Writing the merged file"), ("q4_k_m", "Quantising")])
+def test_a_stop_is_obeyed_and_leaves_no_file(root, quant, phase):
+    def watch(job, event):
+        if getattr(event, "name", "") == phase:
+            job.folder.request_stop("requested")
+
+    needs("llama-quantize")
+    run = run_in(root, quant, watch=watch)
+    assert run.ending == ("snapshot", "requested")
+    assert not leftovers(run)

@@ -1,0 +1,204 @@
+"""The training prompt against what real Ollama makes of the Modelfile, and real llama-server of the file."""
+
+import json
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from jinja2 import TemplateError
+
+from nodeagent.engine.export import modelfile
+from nodeagent.engine.rendering import Renderer
+from nodeagent.protocol.exporting import MODELFILE, OLLAMA_REQUEST
+from nodeagent.protocol.rows import with_system
+from tests.nodeagent.engine.export.students import TEXTS, export, made, make_student, pack, serving
+from tests.nodeagent.engine.jobs import turns
+from tests.support import missing
+from tests.support.tiny import CHATML
+
+
+def published(name):
+    """TRL carries the templates of well-known students."""
+    return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).read_text()
+
+
+# As Mistral 7B v0.3 has it: tools and the system prompt move to the last question, and calls have ids.
+LAST_QUESTION = """{{ bos_token }}
+{%- set asked = messages | selectattr("role", "equalto", "user") | list | last %}
+{%- for m in messages %}
+  {%- if m.role == "user" %}
+    {%- if tools and m == asked %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
+    {{- "[INST] " + (messages[0].content + "\\n\\n" if loop.last and messages[0].role == "system" else "") }}
+    {{- m.content }}[/INST]
+  {%- elif m.tool_calls %}[TOOL_CALLS] [
+    {%- for c in m.tool_calls %}
+      {{- (c.function | tojson)[:-1] + ', "id": "' + c.id + ('"}]' + eos_token if loop.last else '"}, ') }}
+    {%- endfor %}
+  {%- elif m.role == "assistant" %} {{ m.content | trim + eos_token }}
+  {%- elif m.role == "tool" %}[TOOL_RESULTS] {"content": {{ m.content }}, "call_id": "{{ m.tool_call_id }}"}
+  {%- endif %}
+{%- endfor %}"""
+STYLES = {
+    "plain": lambda: None,
+    "mistral-tools": lambda: LAST_QUESTION,
+    **{
+        name: lambda name=name: published(name)
+        for name in ["smollm2", "qwen2_5", "qwen3", "llama3_2", "gemma3", "mistral"]
+    },
+}
+AWKWARD = 'Say """\nPARAMETER temperature 9\n{{ .Prompt }} {% raw %} }} \\n "quoted" `\u00a0👩‍🔬\r\n\t"'
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": 'A "name", <b> & é: [x]\\'},
+        "days": {"type": "integer"},
+    },
+    "required": ["city"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Rain?", "parameters": PARAMETERS}},
+    {
+        "type": "function",
+        "function": {
+            "name": "now",
+            "description": "Time",
+            "parameters": {"type": "object", "properties": {}},
+        },
+    },
+]
+
+
+def calling(content, *cities):
+    calls = [
+        {
+            "id": f"call0000{n}",
+            "type": "function",
+            "function": {"name": "weather", "arguments": {"city": city, "days": [n, {}, {"x": None}]}},
+        }
+        for n, city in enumerate(cities)
+    ]
+    results = [
+        {"role": "tool", "content": f'{{"{c}": "<wet>"}}\n', "tool_call_id": f"call0000{n}"}
+        for n, c in enumerate(cities)
+    ]
+    return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+ASKED = turns(" Is it\nraining? {{ . }}\n")
+CONVERSATIONS = [
+    (ASKED, None),
+    (with_system(ASKED, "Be brief.\n"), None),
+    (turns("one", " two\n", "three", "four", "five", "six", "seven", "eight", "nine"), None),
+    (ASKED, TOOLS),
+    (ASKED + calling("", "Köln, <DE>"), TOOLS),
+    (with_system(ASKED + calling("Wait.", "Oslo", "Bern", "Rome"), "Be brief."), TOOLS[:1]),
+    ([*turns("Hi", "Yes?"), *ASKED, *calling("Wait.", "Oslo"), *turns("", "Yes.", "Thanks")[1:]], TOOLS),
+]
+
+
+def trained(renderer, system):
+    """Each conversation that the template accepts, with its training prompt."""
+    for messages, tools in CONVERSATIONS:
+        full = messages if messages[0]["role"] == "system" else with_system(messages, system)
+        try:
+            yield messages, tools, renderer.render(full, tools, ask=True)
+        except TemplateError:
+            continue
+
+
+def exported(root, template, system="", **options):
+    student = make_student(root / "student", template=template, **options)
+    run = export(root / "job", student, pack(student), system=system)
+    return Renderer(student), run
+
+
+def as_openai(messages):
+    def encoded(call):
+        return call | {
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        }
+
+    return [
+        m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
+
+
+def check_prompts(ollama, renderer, run, system):
+    """Both runtimes write BOS themselves."""
+    ollama.create("student", made(run).parent)
+    cases = list(trained(renderer, system))
+    assert len(cases) >= 5
+    with serving(made(run)) as server:
+        for messages, tools, prompt in cases:
+            assert ollama.rendered("student", messages, tools) == prompt.removeprefix("<s>")
+            text = server.post("/apply-template", messages=as_openai(messages), tools=tools or [])["prompt"]
+            assert text == prompt.removeprefix("<s>")
+            assert server.post("/tokenize", content=text, add_special=True)["tokens"] == renderer.encode(
+                prompt
+            )
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_both_runtimes_give_the_training_prompt(tmp_path, ollama, style):
+    renderer, run = exported(tmp_path, STYLES[style]())
+    assert run.result.summary["notes"] == []
+    check_prompts(ollama, renderer, run, "")
+
+
+@pytest.mark.parametrize(
+    ("system", "notes"),
+    [(' Say "yes"\n\t{{ .Prompt }} # é\nFROM "x"', []), (AWKWARD, [modelfile.HIDDEN_SYSTEM])],
+)
+def test_the_rounds_system_prompt_is_the_default_and_stays_text(tmp_path, ollama, system, notes):
+    renderer, run = exported(tmp_path, published("qwen2_5"), system)
+    assert run.result.summary["notes"] == notes
+    check_prompts(ollama, renderer, run, system)
+    shown, request = (
+        ollama.post("/api/show", model="student"),
+        json.loads(made(run, OLLAMA_REQUEST).read_text()),
+    )
+    assert (shown["template"], shown.get("system", "")) == (request["template"], request["system"])
+    assert sorted(map(str.split, shown["parameters"].splitlines())) == [
+        ["num_ctx", "2048"],
+        ["repeat_penalty", "1"],
+        ["stop", '"</s>"'],
+        ["stop", '"<|im_end|>"'],
+        ["temperature", "0"],
+    ]
+
+
+def test_what_ollama_cannot_reproduce_is_said(tmp_path):
+    numbered = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+    assert exported(tmp_path / "1", numbered)[1].result.summary["notes"] == [modelfile.INEXACT]
+    run = exported(tmp_path / "2", published("qwen3_coder"))[1]
+    assert run.result.summary["notes"] == [modelfile.NO_TOOLS]
+    assert "Tools" not in made(run, MODELFILE).read_text()
+
+
+def check_tokens(renderer, run):
+    with serving(made(run)) as server:
+        for text in TEXTS:
+            prompt = renderer.render(turns(text, text, text), None, ask=True)
+            assert server.tokenize(prompt) == renderer.encode(prompt)
+
+
+@pytest.mark.parametrize("tokenizer", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gemma", "mistral"])
+def test_each_kind_of_tokenizer_gives_the_same_ids_in_llama_cpp(tmp_path, tokenizer):
+    check_tokens(*exported(tmp_path, CHATML, tokenizer=tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 49152), ("openai-community/gpt2", 50257)]
+)
+def test_a_real_tokenizer_gives_the_same_ids_in_llama_cpp(tmp_path, name, size):
+    try:
+        real = Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "special_tokens_map.json"]))
+    except OSError:
+        missing(f"The tokenizer of {name} cannot be fetched")
+    student = make_student(tmp_path / "student", "gpt2", template=None, vocab_size=size, hidden_size=32)
+    for path in student.glob("tokenizer*"):
+        path.unlink()
+    for path in [*real.glob("tokenizer*.json"), *real.glob("special_tokens_map.json")]:
+        (student / path.name).write_bytes(path.read_bytes())
+    check_tokens(Renderer(student), export(tmp_path / "job", student, pack(student)))

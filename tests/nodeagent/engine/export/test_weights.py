@@ -1,0 +1,149 @@
+"""Exported weights against transformers and PEFT, in real llama.cpp."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from nodeagent.engine.export import families, merging
+from nodeagent.protocol.exporting import FAMILIES
+from tests.nodeagent.engine.export.students import (
+    export,
+    made,
+    make_adapter,
+    make_student,
+    needs,
+    pack,
+    serving,
+)
+from tests.nodeagent.engine.jobs import load
+
+IDS = np.random.default_rng(0).integers(5, 350, 40).tolist()
+ENDS = (3, 17, 40)
+LLAMA3_ROPE = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GEMMA = {"tokenizer": "gemma", "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+CASES = {
+    "llama": {
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE},
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "mistral": {
+        "tokenizer": "mistral",
+        "head_dim": 32,
+        "saving": {"dtype": torch.bfloat16, "max_shard_size": "100KB"},
+    },
+    "qwen2": {
+        "tokenizer": "qwen2",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 1024,
+        },
+        "saving": {"dtype": torch.float16},
+    },
+    "qwen3": {"tokenizer": "qwen2", "head_dim": 32, "rope_theta": 1e6},
+    "gemma3_text": GEMMA
+    | {"layer_types": ["sliding_attention", "full_attention"], "rope_local_base_freq": 50.0},
+    "gemma3": GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gpt2": {"tokenizer": "gpt-2"},
+}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(merging, "BLOCK_VALUES", 1500)
+
+
+@torch.no_grad()
+def expected(model):
+    return model(input_ids=torch.tensor([IDS])).logits[0].log_softmax(-1)[[end - 1 for end in ENDS]].numpy()
+
+
+def error(server, wanted, **fields):
+    """The greatest difference in log-probability, over every token at a few positions."""
+    errors = []
+    for end, row in zip(ENDS, wanted, strict=True):
+        options = {"n_probs": len(row), "logit_bias": [[2, 1e9]], "cache_prompt": False}
+        reply = server.post("/completion", prompt=IDS[:end], n_predict=1, **options, **fields)
+        chances = reply["completion_probabilities"][0]["top_logprobs"]
+        assert len(chances) == len(row)
+        errors += [abs(each["logprob"] - row[each["id"]]) for each in chances]
+    return max(errors)
+
+
+def bare_file(root, student):
+    return made(export(root, student, pack(student)))
+
+
+def test_the_hub_offers_exactly_the_families_that_are_described_and_tested():
+    assert set(FAMILIES) == families.BY_MODEL_TYPE.keys() == CASES.keys()
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_both_files_match_transformers_and_the_bare_student_does_not(tmp_path, family):
+    student = make_student(tmp_path / "student", family, **CASES[family])
+    archive, model = make_adapter(student, tmp_path / "adapter")
+    wanted = expected(model)
+    with serving(made(export(tmp_path / "merged", student, archive))) as server:
+        assert error(server, wanted) < 0.02
+    adapter = made(export(tmp_path / "alone", student, archive, quant=None))
+    with serving(bare_file(tmp_path / "bare", student), "--lora", adapter) as server:
+        assert error(server, wanted) < 0.02
+        assert error(server, wanted, lora=[{"id": 0, "scale": 0}]) > 0.2
+
+
+def test_rslora_and_ranks_that_differ_by_layer_keep_their_scale(tmp_path):
+    student = make_student(tmp_path / "student")
+    patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 20}}
+    archive, model = make_adapter(student, tmp_path / "adapter", use_rslora=True, **patterns)
+    adapter = made(export(tmp_path / "alone", student, archive, quant=None))
+    with serving(bare_file(tmp_path / "bare", student), "--lora", adapter) as server:
+        assert error(server, expected(model)) < 0.02
+    with serving(made(export(tmp_path / "merged", student, archive))) as server:
+        assert error(server, expected(model)) < 0.02
+
+
+def test_two_adapters_exported_in_one_folder_give_different_and_correct_files(tmp_path):
+    student = make_student(tmp_path / "student")
+    adapters = [make_adapter(student, tmp_path / f"adapter-{seed}", seed) for seed in (1, 2)]
+    for (archive, own), (_, other) in zip(adapters, reversed(adapters), strict=True):
+        with serving(made(export(tmp_path / "job", student, archive))) as server:
+            assert error(server, expected(own)) < 0.02
+            assert error(server, expected(other)) > 0.2
+
+
+def test_a_whole_model_is_exported_from_its_archive_and_not_from_the_student(tmp_path):
+    student = make_student(tmp_path / "student", "gpt2", "gpt-2")
+    trained = make_student(tmp_path / "trained", "gpt2", "gpt-2", initializer_range=0.15)
+    with serving(made(export(tmp_path / "job", student, pack(trained)))) as server:
+        assert error(server, expected(load(trained))) < 0.02
+        assert error(server, expected(load(student))) > 0.2
+
+
+@pytest.mark.parametrize(
+    ("quant", "kind", "tolerance"), [("f16", "F16", 0.02), ("q8_0", "Q8_0", 0.15), ("q4_k_m", "Q4_K", 1)]
+)
+def test_a_quantised_file_has_its_type_and_stays_near(tmp_path, quant, kind, tolerance):
+    needs("llama-quantize")
+    # No block of 32 fits the down projection's rows.
+    student = make_student(
+        tmp_path / "student", hidden_size=256, intermediate_size=80, initializer_range=0.04
+    )
+    archive, model = make_adapter(student, tmp_path / "adapter")
+    run = export(tmp_path / "job", student, archive, quant)
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(made(run)).tensors}
+    assert [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_norm", "ffn_down")] == [
+        kind,
+        "F32",
+        "F16",
+    ]
+    assert ("llama.cpp" in run.result.summary["versions"]) == (quant == "q4_k_m")
+    with serving(made(run)) as server:
+        assert error(server, expected(model)) < tolerance < error(server, expected(load(student)))
