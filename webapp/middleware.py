@@ -28,9 +28,20 @@ LOOSER = {
 warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
 
 
-class StaticFiles(WhiteNoiseMiddleware):
+class Assets(WhiteNoiseMiddleware):
     def add_cache_headers(self, headers: Any, path: str, url: str) -> None:
         headers["Cache-Control"] = "no-cache"  # names carry no hash, so an upgrade must be noticed
+
+
+class StaticFiles(MiddlewareMixin):
+    """WhiteNoise's own middleware is synchronous, so it would hold a thread throughout an async view."""
+
+    def __init__(self, get_response: Any) -> None:
+        super().__init__(get_response)
+        self.assets = Assets(lambda request: None)
+
+    def process_request(self, request: HttpRequest) -> HttpResponse | None:
+        return self.assets(request)
 
 
 class Arrivals(MiddlewareMixin):

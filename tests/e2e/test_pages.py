@@ -1,0 +1,69 @@
+"""Every page of a filled hub and an empty one, in Chromium: axe finds nothing serious, no script fails, nothing
+breaks the content policy, and nobody's text has become an element."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from django.conf import settings
+from django.db import connection
+from django.test import Client
+
+from tests.support.axe import serious_faults
+from tests.support.filled import TAG, fill
+from tests.support.processes import Hub
+from tests.support.routes import address, routes
+from webapp.accounts import invitations
+
+MORE = [
+    "rounds/{running}/",
+    "rounds/{failed}/",
+    "rounds/{queued}/",
+    "datasets/{unmapped}/",
+    "sittings/{sittings}/?against={baseline}",
+    "no/such/page",
+]
+
+
+def pages(browser, ids):
+    """Whatever answers a GET with a page, so that a new one is checked without being listed."""
+    own = [route for route in routes() if not route.startswith(("admin/", "api/", "v1/"))]
+    paths = [address(route, ids | {"secret": "wrong"}) for route in own]
+    return [path for path in paths if (got := browser.get(path)).status_code == 200 and "<main" in got.text]
+
+
+@pytest.fixture
+def tour(owner, outsider, staff, tmp_path):
+    """A real hub on a copy of what the stand-in filled, and each visitor's session with their pages."""
+    ids, _ = fill(owner, staff)
+    public = pages(Client(), ids)
+    seen = [path for path in pages(owner.browser, ids) if path not in public]
+    visits = [
+        (None, [*public, invitations.mint(staff.user, "Ada")]),
+        (owner, seen + [f"/{path.format(**ids)}" for path in MORE]),
+        (outsider, ["/", "/machines/", "/datasets/"]),
+        (staff, ["/invitations/", f"/rounds/{ids['rounds']}/promotion/"]),
+    ]
+    shutil.copytree(settings.HOME / "files", tmp_path / "hub/files")
+    with closing(sqlite3.connect(tmp_path / "hub/hub.sqlite3")) as copy:
+        connection.connection.backup(copy)
+    with closing(Hub(tmp_path, lease=3600, ROUNDHOUSE_SECRET_KEY=settings.SECRET_KEY)) as hub:
+        yield hub.url, [(who and who.browser.cookies["sessionid"].value, paths) for who, paths in visits]
+
+
+def test_every_page_is_accessible_and_keeps_text_as_text(tour, new_page):
+    (url, visits), faults = tour, []
+    assert sum(len(paths) for _, paths in visits) > 25
+    for session, paths in visits:
+        page = new_page()
+        if session:
+            page.context.add_cookies([{"name": "sessionid", "value": session, "url": url}])
+        for path in paths:
+            assert page.goto(url + path).status == (404 if "such" in path else 200) and page.url == url + path
+            if page.locator("#log").count():  # its lines come over the socket
+                page.locator("#log span").first.wait_for()
+            page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+            faults += serious_faults(page)
+            assert not page.locator(TAG[1:]).count(), path
+    assert not faults, "\n".join(faults)

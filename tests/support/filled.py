@@ -1,0 +1,95 @@
+"""An owner who has one of everything. All their names hold PRIVATE, and all their free text is markup."""
+
+import csv
+import io
+
+from django.utils import timezone
+
+from machines.fleet import joining
+from machines.launchers import credentials
+from machines.models import Launch
+from nodeagent.protocol.events import Log
+from tests.support.people import COLOURS, STUDENT
+from tests.support.stand_in import StandIn, gpu, right
+from training.exports import making
+from training.models.notifications import Destination
+from webapp.accounts import invitations
+from webapp.accounts.models import ApiToken, Invitation
+
+PRIVATE = "hushed"
+TAG = "<rh-live"  # a page that holds this has let text become markup
+MARKUP = f"""{PRIVATE}"'><rh-live a=b></textarea>{{{{ 7 }}}}$(id)"""
+SECRET = "as-never-shown"
+PROJECT, MACHINE = f"{PRIVATE}-project", f"{PRIVATE}-box"
+
+
+def table(header=("prompt", "completion"), rows=200):
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(header)
+    writer.writerows((f"item {n} {MARKUP}", f"{COLOURS[n % 4]} {MARKUP}") for n in range(rows))
+    return text.getvalue().encode()
+
+
+def mostly_right(row):
+    return f"no {MARKUP}" if "1 " in row["messages"][-1]["content"] else right(row)
+
+
+def ended_launch(user):
+    credentials.store(user.pk, "modal", {"token_id": "ak-1", "token_secret": SECRET})
+    times = dict.fromkeys(("look_at", "ended_at"), timezone.now())
+    said = {"name": f"{PRIVATE}-launch", "state": "refused", "reason": MARKUP, "news": MARKUP}
+    code = joining.mint(user)[0]
+    return Launch.objects.create(owner=user, wish="modal:T4", code=code, seconds_allowed=60, **times, **said)
+
+
+def fill(owner, staff):
+    """Returns the ids of their things, by the word for each in an address, and the busy machine."""
+    box = StandIn(owner, MACHINE, gpus=[gpu().model_copy(update={"name": MARKUP})])
+    box.beat(log=[MARKUP])
+    data = owner.dataset(table(), f"{MARKUP}.csv")["id"]
+    unmapped = owner.dataset(table((f"a {MARKUP}", f"b {MARKUP}"), rows=5))["id"]
+
+    def train():
+        return owner.train(PROJECT, datasets=[data], system=MARKUP)
+
+    done = train()
+    trial = owner.api("POST", "trials", {"project": PROJECT, "students": [STUDENT]})["id"]
+    box.work(adapter=mostly_right)
+    done.refresh_from_db()
+    owner.api("POST", f"rounds/{done.pk}/request", {"reason": MARKUP})
+    staff.api("POST", f"rounds/{done.pk}/promote", {"reason": MARKUP})
+    export = making.ensure(done, "q8_0")
+    box.take()
+    box.report("failed", detail=MARKUP)
+    failed = train()
+    box.take()
+    box.report("failed", detail=MARKUP)
+    running = train()
+    box.take()
+    box.steps(1, 20)
+    box.send(Log(text=MARKUP))
+    box.checkpoint(20)
+    ApiToken.mint(owner.user, MARKUP)
+    invitations.mint(staff.user, MARKUP)
+    ids = {
+        "rounds": done.pk,
+        "running": running.pk,
+        "failed": failed.pk,
+        "queued": train().pk,
+        "projects": done.project_id,
+        "datasets": data,
+        "unmapped": unmapped,
+        "trials": trial,
+        "sittings": done.sitting_id,
+        "baseline": done.baseline_id,
+        "exports": export.pk,
+        "machines": box.machine.pk,
+        "join-codes": joining.mint(owner.user, name=f"{PRIVATE}-next")[0].pk,
+        "uploads": owner.api("POST", "uploads", {"name": MARKUP, "size": 9})["id"],
+        "tokens": owner.user.tokens.last().pk,
+        "invitations": Invitation.objects.get().pk,
+        "notifications": Destination.objects.create(owner=owner.user, name=MARKUP, service="slack://").pk,
+        "launches": ended_launch(owner.user).pk,
+        "files": running.job.files.first().file_id,
+    }
+    return ids, box

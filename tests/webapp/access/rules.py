@@ -1,0 +1,107 @@
+"""Who may use each route. The walk fails on one that is not listed here."""
+
+from tests.support.filled import PROJECT
+
+IN, OUT, ABSENT, FORBIDDEN = "let in", "asked to sign in", 404, 403
+VISITORS = ("anonymous", "machine", "outsider", "owner", "staff")
+
+
+def rule(*outcomes):
+    return dict(zip(VISITORS, outcomes, strict=True))
+
+
+ANYONE = rule(IN, IN, IN, IN, IN)
+SIGNED_IN = rule(OUT, OUT, IN, IN, IN)
+OWNER_AND_STAFF = rule(OUT, OUT, ABSENT, IN, IN)
+OWNER_ALONE = rule(OUT, OUT, ABSENT, IN, ABSENT)
+STAFF = rule(OUT, OUT, FORBIDDEN, FORBIDDEN, IN)
+STAFF_DECIDE = rule(OUT, OUT, ABSENT, FORBIDDEN, IN)
+MACHINE = rule(OUT, IN, OUT, OUT, OUT)
+ADMIN = rule(OUT, OUT, OUT, OUT, IN)
+
+
+def under(prefix, rules):
+    return {prefix + route: rule for rule, routes in rules for route in routes.split()}
+
+
+PAGES = [
+    (ANYONE, "healthz sign-in/ sign-out/ join/<secret> roundhouse_nodeagent-1-py3-none-any.whl"),
+    (rule(*[ABSENT] * 5), "setup/<secret>/ invitation/<secret>/"),  # without the secret
+    (rule(*[FORBIDDEN] * 5), "sign-in/link/"),
+    (SIGNED_IN, "account/ account/password/ machines/ datasets/ rounds/new/ trials/new/ notifications/"),
+    (OWNER_ALONE, "notifications/<pk>/test/ notifications/<pk>/remove/"),
+    (SIGNED_IN, "launches/ launches/start/ platforms/ platforms/<service>/ platforms/<service>/forget/"),
+    (STAFF, "invitations/ invitations/<pk>/revoke/ public-url/"),
+    (STAFF_DECIDE, "projects/<pk>/rollback/"),
+    (
+        OWNER_AND_STAFF,
+        """
+        account/tokens/<pk>/revoke/ join-codes/<pk>/revoke/
+        machines/<pk>/ machines/<pk>/pause/ machines/<pk>/devices/<key>/ machines/<pk>/revoke/
+        machines/<pk>/price/ machines/<pk>/time-limit/ machines/<pk>/share/ launches/<pk>/stop/
+        datasets/<pk>/ datasets/<pk>/preview/ datasets/<pk>/change/
+        projects/<pk>/ projects/<pk>/exam/ projects/<pk>/playground/ trials/<pk>/ sittings/<pk>/
+        rounds/<pk>/ rounds/<pk>/promotion/ rounds/<pk>/card.md rounds/<pk>/<action>/ exports/<pk>/remove/
+        """,
+    ),
+]
+API = [
+    (ANYONE, "docs openapi.json node/register"),
+    (SIGNED_IN, "me join-codes machines datasets projects rounds trials scripts"),
+    (SIGNED_IN, "launches credentials credentials/<service> budget"),
+    (rule(OUT, IN, IN, IN, IN), "uploads"),
+    (rule(OUT, ABSENT, ABSENT, IN, ABSENT), "uploads/<pk>"),
+    (STAFF_DECIDE, "rounds/<pk>/promote projects/<owner>/<name>/rollback"),
+    (
+        MACHINE,
+        """
+        node/agent.zip node/script node/log node/attempt node/attempt/files/<pk> node/attempt/report
+        node/attempt/checkpoints node/attempt/checkpoints/<step> node/attempt/events
+        """,
+    ),
+    (
+        OWNER_AND_STAFF,
+        """
+        join-codes/<pk> machines/<pk> machines/<pk>/log machines/<pk>/pause machines/<pk>/devices/<key>
+        machines/<pk>/revoke launches/<pk> launches/<pk>/stop
+        datasets/<pk> datasets/<pk>/mapping datasets/<pk>/confirm datasets/<pk>/download
+        projects/<owner>/<name> projects/<owner>/<name>/live projects/<owner>/<name>/refresh-exam
+        projects/<owner>/<name>/scorer
+        trials/<pk> trials/<pk>/train trials/<pk>/cancel sittings/<pk> sittings/<pk>/answers
+        rounds/<pk> rounds/<pk>/stop rounds/<pk>/cancel rounds/<pk>/resume rounds/<pk>/widen
+        rounds/<pk>/examine rounds/<pk>/log rounds/<pk>/log.txt rounds/<pk>/chart rounds/<pk>/gate
+        rounds/<pk>/request rounds/<pk>/exports rounds/<pk>/files/<kind> rounds/<pk>/download exports/<pk>
+        rounds/<pk>/card rounds/<pk>/material
+        """,
+    ),
+]
+OPENAI = [
+    (SIGNED_IN, "models"),
+    (OWNER_AND_STAFF, "chat/completions models/<name>"),
+    (rule(OUT, OUT, ABSENT, ABSENT, ABSENT), "<name>"),
+]
+ROUTES = (
+    {"": SIGNED_IN, "api/v1/": rule(*[ABSENT] * 5)}
+    | under("", PAGES)
+    | under("api/v1/", API)
+    | under("v1/", OPENAI)
+)
+# Where one method's rule is not its route's.
+METHODS = {("POST", "rounds/<pk>/promotion/"): STAFF_DECIDE}
+# What a request must hold to get as far as the check of who sent it.
+QUERY = "?offset=0&scorer=exact"
+MODEL = f"owner/{PROJECT}:bare"
+ADDRESSES = {"v1/models/<name>": f"/v1/models/{MODEL}"}
+BODIES = {
+    "v1/chat/completions": {"model": MODEL, "messages": [{"role": "user", "content": "hello"}]},
+    "api/v1/trials/<pk>/train": {"steps": 1},
+}
+
+# Django makes the routes of each of these, and guards them all in one place.
+ADMIN_MODELS = {"user", "machine", "launch", "round", "candidate", "trial", "promotion", "project"}
+SOCKETS = {
+    "ws/machine/": MACHINE,
+    "ws/page/": SIGNED_IN,
+    "ws/rounds/<pk>/": rule(OUT, OUT, OUT, IN, IN),
+    "": rule(*[OUT] * 5),
+}
