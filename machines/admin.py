@@ -3,10 +3,12 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils import timezone
 from unfold.admin import ModelAdmin
 
 from machines.fleet import joining
-from machines.models import Machine
+from machines.launchers import launching
+from machines.models import Launch, Machine
 
 
 class ReadOnlyAdmin(ModelAdmin):
@@ -22,16 +24,30 @@ class ReadOnlyAdmin(ModelAdmin):
 
 @admin.register(Machine)
 class MachineAdmin(ReadOnlyAdmin):
-    list_display = ["name", "owner", "kind", "state", "seen_at"]
+    list_display = ["name", "owner", "kind", "state", "shared", "seen_at"]
     list_filter = ["kind", "owner"]
     search_fields = ["name", "owner__username"]
     fields = ["name", "owner", "kind", "state", "created_at", "seen_at", "revoked_at", "inventory"]
     actions = ["revoke"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Machine]:
-        return Machine.objects.with_devices()
+        return Machine.objects.listed().with_devices()
 
     @admin.action(description="Revoke")
     def revoke(self, request: HttpRequest, machines: QuerySet[Machine]) -> None:
         for machine in machines:
             joining.revoke(machine)
+
+
+@admin.register(Launch)
+class LaunchAdmin(ReadOnlyAdmin):
+    list_display = ["name", "owner", "wish", "state", "reason", "created_at", "ended_at"]
+    list_filter = ["state", "owner"]
+    list_select_related = ["owner"]
+    fields = [*list_display, "news", "machine", "price", "seconds_allowed"]
+    actions = ["stop"]
+
+    @admin.action(description="Stop")
+    def stop(self, request: HttpRequest, launches: QuerySet[Launch]) -> None:
+        for launch in launches:
+            launching.stop_for_owner(launch, timezone.now(), "Stopped by staff.")

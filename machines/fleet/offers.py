@@ -1,6 +1,6 @@
 """What an owner lets a machine do: whose jobs it takes, on which devices, at what price and until when."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from machines import wake
 from machines.jobs import moves
@@ -37,8 +37,8 @@ def set_price(machine: Machine, price: float | None) -> None:
     _set_term(machine, "price", price)
 
 
-def set_time_limit(machine: Machine, leaves_at: datetime | None) -> None:
-    _set_term(machine, "leaves_at", leaves_at)
+def set_time_limit(machine: Machine, hours: float | None, now: datetime) -> None:
+    _set_term(machine, "leaves_at", None if hours is None else now + timedelta(hours=hours))
 
 
 def _set_term(machine: Machine, name: str, value: object) -> None:

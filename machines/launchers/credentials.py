@@ -3,7 +3,8 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from machines import vault, wake
 from machines.models import Credential, Launch
@@ -63,6 +64,14 @@ def forget(owner_id: int, name: str) -> None:
         raise Refusal(f"The hub needs these to end your launches on {title}. Stop those first.", 409)
     Credential.objects.filter(owner_id=owner_id, service=name).delete()
     wake.owner(owner_id)
+
+
+def overview(owner_id: int) -> list[dict[str, Any]]:
+    """Each service, and when its credentials were stored."""
+    stored = dict(Credential.objects.filter(owner_id=owner_id).values_list("service", "stored_at"))
+    return [
+        asdict(each) | {"service": name, "stored_at": stored.get(name)} for name, each in SERVICES.items()
+    ]
 
 
 def read(owner_id: int, name: str) -> dict[str, str]:

@@ -66,6 +66,10 @@ class MachineQuerySet(OwnedQuerySet["Machine"]):
         devices = models.Prefetch("devices", Device.objects.select_related("attempt__job"))
         return self.select_related("owner").prefetch_related(devices)
 
+    def with_last_line(self) -> Self:
+        newest = MachineLine.objects.filter(machine=models.OuterRef("pk")).order_by("-pk")
+        return self.annotate(last_line=models.Subquery(newest.values("text")[:1]))
+
 
 class Machine(models.Model):
     owner = models.ForeignKey(User, models.CASCADE, related_name="machines")

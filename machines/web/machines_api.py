@@ -1,23 +1,26 @@
 """The owner's routes for join codes and machines."""
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
+from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 from ninja import Field, Router, Schema
 
-from machines.fleet import joining, offers, script
+from machines.fleet import joining, listing, offers, script
 from machines.models import JoinCode, Machine, MachineLine
-from machines.models.fleet import Kind
+from machines.web import launches_api
 from webapp.accounts import address
 from webapp.accounts.auth import SignedIn
 
 router = Router(tags=["machines"])
+router.add_router("", launches_api.router)
 MAX_CODE_HOURS = 24 * 365
 
 
 class NewCode(Schema):
-    kind: Kind = Kind.SHELL
+    kind: Literal["shell", "colab", "kaggle", "modal"] = "shell"
     name: str = ""
     hours: float | None = Field(None, gt=0, le=MAX_CODE_HOURS)
     reusable: bool | None = None
@@ -48,24 +51,35 @@ class DeviceOut(Offer):
     free_mib: int
     job: str | None
 
-    @staticmethod
-    def resolve_job(device: Any) -> str | None:
-        return device.attempt.job.title if device.attempt else None
-
 
 class MachineOut(Schema):
+    """Of another owner's shared machine, what follows `devices` is null."""
+
     id: int
     name: str
-    owner: str = Field(alias="owner.username")
+    owner: str
     kind: str
     state: str
+    shared: bool
+    price: float | None
+    leaves_at: datetime | None
     seen_at: datetime | None
     devices: list[DeviceOut]
-    system: str | None = Field(None, alias="inventory.system")
-    versions: dict[str, str] | None = Field(None, alias="inventory.versions")
-    ram_mib: int | None = Field(None, alias="inventory.ram_mib")
-    ram_free_mib: int | None = Field(None, alias="inventory.ram_free_mib")
-    disk_free_mib: int | None = Field(None, alias="inventory.disk_free_mib")
+    cost: float | None
+    system: str | None = None
+    versions: dict[str, str] | None = None
+    programs: list[str] | None = None
+    ram_mib: int | None = None
+    ram_free_mib: int | None = None
+    disk_free_mib: int | None = None
+
+
+class Terms(Schema):
+    """What is left out stays as it is, and null makes a price or a time limit unknown."""
+
+    shared: bool | None = None
+    price: launches_api.Price | None = None
+    leaves_in_hours: float | None = Field(None, ge=0, le=MAX_CODE_HOURS)
 
 
 class LineOut(Schema):
@@ -92,34 +106,61 @@ def revoke_code(request: SignedIn, pk: int) -> None:
     joining.revoke_code(JoinCode.objects.find(request.auth, pk))
 
 
+def describe(listed: listing.Listed) -> dict[str, Any]:
+    machine = listed.machine
+    public = ("id", "name", "kind", "state", "shared", "price", "leaves_at", "seen_at")
+    return {
+        **(machine.inventory if listed.managed else {}),
+        **{name: getattr(machine, name) for name in public},
+        "owner": machine.owner.username,
+        "cost": listed.cost,
+        "devices": [vars(device) | {"job": work and work.title} for device, work in listed.devices],
+    }
+
+
 @router.get("machines", response=list[MachineOut])
-def list_machines(request: SignedIn) -> QuerySet[Machine]:
-    return Machine.objects.visible_to(request.auth).active().with_devices()
+def list_machines(request: SignedIn) -> list[dict[str, Any]]:
+    machines = Machine.objects.listed_to(request.auth).with_devices()
+    return [describe(each) for each in listing.seen_by(request.auth, machines)]
 
 
 @router.get("machines/{int:pk}", response=MachineOut)
-def show_machine(request: SignedIn, pk: int) -> Machine:
-    return Machine.objects.find(request.auth, pk)
+def show_machine(request: SignedIn, pk: int) -> dict[str, Any]:
+    machine = Machine.objects.listed().with_devices().find(request.auth, pk)
+    return describe(listing.seen_by(request.auth, [machine])[0])
+
+
+@router.patch("machines/{int:pk}", response=MachineOut)
+def change_machine(request: SignedIn, pk: int, terms: Terms) -> dict[str, Any]:
+    machine = Machine.objects.listed().find(request.auth, pk)
+    with transaction.atomic():
+        if terms.shared is not None:
+            offers.share(machine, terms.shared)
+        if "price" in terms.model_fields_set:
+            offers.set_price(machine, terms.price)
+        if "leaves_in_hours" in terms.model_fields_set:
+            offers.set_time_limit(machine, terms.leaves_in_hours, timezone.now())
+    return show_machine(request, pk)
 
 
 @router.get("machines/{int:pk}/log", response=list[LineOut])
 def machine_log(request: SignedIn, pk: int) -> QuerySet[MachineLine]:
-    return Machine.objects.find(request.auth, pk).lines.all()
+    return Machine.objects.listed().find(request.auth, pk).lines.all()
 
 
 @router.post("machines/{int:pk}/pause", response=MachineOut)
-def pause_machine(request: SignedIn, pk: int, paused: bool = True) -> Machine:
-    offers.pause(Machine.objects.find(request.auth, pk), paused)
+def pause_machine(request: SignedIn, pk: int, paused: bool = True) -> dict[str, Any]:
+    offers.pause(Machine.objects.listed().find(request.auth, pk), paused)
     return show_machine(request, pk)
 
 
 @router.put("machines/{int:pk}/devices/{key}", response=MachineOut)
-def offer_device(request: SignedIn, pk: int, key: str, offer: Offer) -> Machine:
-    offers.offer(Machine.objects.find(request.auth, pk), key, offer.offered, offer.keep_free_mib)
+def offer_device(request: SignedIn, pk: int, key: str, offer: Offer) -> dict[str, Any]:
+    offers.offer(Machine.objects.listed().find(request.auth, pk), key, offer.offered, offer.keep_free_mib)
     return show_machine(request, pk)
 
 
 @router.post("machines/{int:pk}/revoke", response=MachineOut)
-def revoke_machine(request: SignedIn, pk: int) -> Machine:
-    joining.revoke(Machine.objects.find(request.auth, pk))
+def revoke_machine(request: SignedIn, pk: int) -> dict[str, Any]:
+    joining.revoke(Machine.objects.listed().find(request.auth, pk))
     return show_machine(request, pk)

@@ -7,15 +7,20 @@ import typer
 
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
+from webapp.cli import launches
 from webapp.cli.output import AsJson, note, show, table
 from webapp.cli.session import hub
 
-app = typer.Typer(help="Join, list, pause and revoke machines.", no_args_is_help=True)
+app = typer.Typer(help="Join, launch, list, share and revoke machines.", no_args_is_help=True)
+for command in (launches.launch, launches.launches, launches.stop, launches.credentials, launches.budget):
+    app.command()(command)
 
 
 class Kind(StrEnum):
     shell = "shell"
     colab = "colab"
+    kaggle = "kaggle"
+    modal = "modal"
 
 
 def find(name: str) -> str:
@@ -56,14 +61,20 @@ def list_machines(as_json: AsJson = False) -> None:
         [
             m["name"],
             m["owner"],
-            m["state"],
+            m["state"] + (", shared" if m["shared"] else ""),
+            units.money(m["price"]),
+            units.money(m["cost"]),
             describe_devices(m),
             ", ".join(d["job"] for d in m["devices"] if d["job"]),
         ]
         for m in machines
     ]
     empty = "No machines yet. `roundhouse machines join` prints the line that adds one."
-    show(machines, as_json, table(["NAME", "OWNER", "STATE", "DEVICES", "JOBS"], rows, empty))
+    show(
+        machines,
+        as_json,
+        table(["NAME", "OWNER", "STATE", "AN HOUR", "COST", "DEVICES", "JOBS"], rows, empty),
+    )
 
 
 @app.command()
@@ -86,3 +97,29 @@ def unpause(name: str, as_json: AsJson = False) -> None:
         as_json,
         f"{name} takes jobs again.",
     )
+
+
+@app.command("set")
+def set_terms(
+    name: str,
+    price: Annotated[str | None, typer.Option(help="Of an hour of the whole machine, or `none`.")] = None,
+    leaves_in: Annotated[str | None, typer.Option(help="The hours until it goes away, or `none`.")] = None,
+    shared: Annotated[
+        bool | None,
+        typer.Option(
+            "--shared/--private",
+            help="Shared, it takes everyone's jobs at your expense, and you could read their data.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set a machine's price or time limit, or share it with everyone on the hub."""
+    amounts = {"price": price, "leaves_in_hours": leaves_in}
+    terms = {key: launches.amount(text) for key, text in amounts.items() if text is not None}
+    machine = hub().call("PATCH", find(name), json=terms | {"shared": shared})
+    facts = [
+        ["Price of an hour", units.money(machine["price"])],
+        ["Time limit", machine["leaves_at"]],
+        ["Takes the jobs of", "everyone" if machine["shared"] else machine["owner"]],
+    ]
+    show(machine, as_json, table([], facts))

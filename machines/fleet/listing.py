@@ -1,0 +1,46 @@
+"""Machines as one viewer may see them. Sharing shows a machine's devices to everyone, and nobody's jobs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from machines.launchers import costs
+from machines.models import Device, Job, Machine
+from webapp.accounts.models import User
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    url: str = ""
+
+
+@dataclass(frozen=True)
+class Listed:
+    machine: Machine
+    viewer: User
+    cost: float | None
+
+    @property
+    def managed(self) -> bool:
+        """The viewer may see its log, its cost and its insides, and change it."""
+        return self.viewer.is_staff or self.machine.owner_id == self.viewer.pk
+
+    @property
+    def devices(self) -> list[tuple[Device, Work | None]]:
+        return [
+            (device, work(device.attempt.job, self.viewer) if device.attempt else None)
+            for device in self.machine.devices.all()
+            if self.managed or device.offered
+        ]
+
+
+def work(job: Job, viewer: User) -> Work:
+    if viewer.is_staff or job.owner_id == viewer.pk:
+        return Work(job.title, job.url)
+    return Work("another owner's job")
+
+
+def seen_by(viewer: User, machines: Iterable[Machine]) -> list[Listed]:
+    found = list(machines)
+    spent = costs.of_machines([each for each in found if viewer.is_staff or each.owner_id == viewer.pk])
+    return [Listed(machine, viewer, spent.get(machine.pk)) for machine in found]
