@@ -36,8 +36,8 @@ def number(value: Amount, spec: str = ",.0f") -> str:
 
 
 def money(value: Amount) -> str:
-    """In whatever currency the owner gave prices. What is less than a cent still shows."""
-    return number(value, ".2g" if isinstance(value, int | float) and 0 < value < 0.1 else ",.2f")
+    """In whatever currency the owner gave prices."""
+    return "under 0.01" if isinstance(value, int | float) and 0 < value < 0.005 else number(value, ",.2f")
 
 
 def count(value: Amount) -> str:

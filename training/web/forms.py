@@ -50,7 +50,7 @@ class MaterialForm(forms.Form):
         super().__init__(data, label_suffix="", **kwargs)
         ready = Dataset.objects.owned_by(project.owner if project else user).filter(state=Dataset.State.READY)
         choices = [(each.pk, f"{each.name} · {each.findings.kept:,} rows") for each in ready[:200]]
-        own = f"The project's own ({project.exam})" if project and project.exam else "Drawn from the data"
+        own = "The project's own" if project and project.exam else "Drawn from the data"
         self.choose("datasets", choices)
         self.choose("exam", [("", own), *choices])
 

@@ -1,5 +1,6 @@
 """The pages of projects, trials and sittings."""
 
+import shlex
 from typing import Any
 
 from django.contrib import messages
@@ -53,6 +54,7 @@ def project_page(request: SignedIn, pk: int) -> HttpResponse:
     context = {
         "project": project,
         "url": address.of(request),
+        "ollama_line": f"roundhouse ollama {shlex.quote(str(project))}",
         "live": sittings.live_round(project),
         "live_sitting": sittings.of_live(project),
         "page": Paginator(project.rounds.with_status(), PAGE_ROWS).get_page(request.GET.get("page")),

@@ -49,7 +49,7 @@ def live_context(round: Round, user: User) -> dict[str, Any]:
         "step": round.job.latest.get("step", {}),
         "preview": preview.data if preview else None,
         "exports": exports,
-        "merged": next((each for each in reversed(exports) if "modelfile" in each.files), None),
+        "merged": next((each for each in exports if "modelfile" in each.files), None),
         "is_live": promotions.live_id(round.project) == round.pk,
     }
     if round.verdict and round.sitting and round.baseline:

@@ -31,7 +31,7 @@ def ollama(
     tag = tag or (f"{name}:round-{round['id']}" if which.isdecimal() else name)
     ollama_client.check_tag(tag)
     ollama_client.version()  # before an export that may take minutes
-    made = exports.require(round["id"], exports.Kind.merged, quant)
+    made = exports.require(round["id"], exports.Kind.merged, quant or exports.Quant.q8_0)
     create(made, tag)
     with progress_bar() as update:
         update("Asking it")
