@@ -92,6 +92,7 @@ def compare(mine: Sitting, theirs: Sitting) -> Verdict:
         expected_top_share=expected,
         left_out=int(seen.sum()),
         unmarked=int((~seen & ~np.isfinite(own) & np.isfinite(other)).sum()),
+        untraced=tuple(sitting.label for sitting in (mine, theirs) if leaks.cannot_be_known(sitting)),
     )
     verdict = gate.judge(pairs, exam.project.thresholds)
     verdict.sitting, verdict.rival_sitting = mine.pk, theirs.pk

@@ -33,12 +33,14 @@ class Pairs:
     expected_top_share: float = 0  # of the commonest reference
     left_out: int = 0
     unmarked: int = 0  # rows that are not here because the candidate alone has no mark for them
+    untraced: tuple[str, ...] = ()  # the sides that trained on rows which the hub does not know
 
 
 class Check(BaseModel):
     name: str
     passed: bool
     sentence: str
+    caution: bool = False  # it could not be made, which does not stop a promotion
 
 
 class Verdict(BaseModel):
@@ -115,6 +117,7 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
     gain = Check(name="A real gain", passed=p <= thresholds.alpha, sentence=sentence)
     verdict.checks = [
         size,
+        *provenance(pairs),
         *completeness(pairs),
         gain,
         *variety(pairs),
@@ -123,6 +126,15 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
     if all(check.passed for check in verdict.checks):
         verdict.verdict, verdict.passed = "better", True
     return verdict
+
+
+def provenance(pairs: Pairs) -> list[Check]:
+    sentence = (
+        f"It is unknown whether {' or '.join(pairs.untraced)} trained on the exam's rows: a script trained "
+        "it outside the hub, on rows that the hub cannot compare with them. If it did, its score is too high."
+    )
+    check = Check(name="Training rows unknown", passed=True, caution=True, sentence=sentence)
+    return [check] if pairs.untraced else []
 
 
 def completeness(pairs: Pairs) -> list[Check]:

@@ -7,8 +7,20 @@ import numpy as np
 
 from nodeagent.protocol.rows import Example, Message, is_trained
 from training.exams import ledgers, splits
-from training.models import Round, Sitting
+from training.models import Exam, Round, Sitting
 from training.readers.examples import fingerprint
+
+# Marks that stand for rows which the hub never saw, one for each kind of exam. Like any other mark, they
+# pass to the rounds that continue an adapter.
+UNKNOWN = {"messages": 1, "text": 2, "input_ids": 3}
+
+
+def unknown(but: str = "") -> np.ndarray:
+    return np.array([mark for field, mark in UNKNOWN.items() if field != but], np.uint64)
+
+
+def is_unknown(marks: np.ndarray, exam: Exam) -> bool:
+    return any(np.uint64(mark) in marks for field, mark in UNKNOWN.items() if field in exam.rows[0])
 
 
 def prompt_key(messages: list[Message]) -> int:
@@ -21,11 +33,19 @@ def openings(example: Example) -> Iterator[int]:
     return (prompt_key(messages[:n]) for n, each in enumerate(messages[:-1]) if is_trained(each))
 
 
-def trained_on(sitting: Sitting) -> np.ndarray:
-    """One element for each exam row. It counts what any adapter that this one continued has seen."""
-    rows = sitting.exam.rows
+def marks_of(sitting: Sitting) -> np.ndarray:
+    """With those of any adapter that this one continued."""
     rounds = Round.objects.filter(adapter__sha256=sitting.adapter.sha256) if sitting.adapter else []
-    marks = np.concatenate([splits.none(), *(ledgers.read(r.trained).trained for r in rounds)])
+    return np.concatenate([splits.none(), *(ledgers.read(r.trained).trained for r in rounds)])
+
+
+def cannot_be_known(sitting: Sitting) -> bool:
+    return is_unknown(marks_of(sitting), sitting.exam)
+
+
+def trained_on(sitting: Sitting) -> np.ndarray:
+    """One element for each exam row."""
+    rows, marks = sitting.exam.rows, marks_of(sitting)
     group, key = np.array([(int(row["group"], 16), int(row["key"], 16)) for row in rows], np.uint64).T
     asked = np.array([prompt_key(row["messages"]) if "messages" in row else 0 for row in rows], np.uint64)
     return np.isin(group, group[np.isin(group, marks) | np.isin(key, marks)]) | np.isin(asked, marks)

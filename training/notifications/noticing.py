@@ -1,0 +1,112 @@
+"""Chores that find what has happened to rounds and has no notice yet. They only read rounds and jobs, and
+nothing that moves a round calls them, so no fault here can reach one."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Case, Exists, F, Max, OuterRef, Q, QuerySet, Subquery, When
+from django.db.models.functions import Coalesce, Greatest
+from django.utils import timezone
+
+from machines.chores import chore
+from machines.models import Event, Job
+from nodeagent.protocol import units
+from training.models import Entry, Round
+from training.models.notifications import Delivery, Destination, Notice
+from training.notifications.delivering import deliver
+from webapp.accounts.models import Hub
+
+State, Occasion = Job.State, Notice.Occasion
+JOBS = ("job", "sitting__job", "baseline__job")
+STALE_AFTER = timedelta(days=7)
+REASON_LENGTH = 300
+
+
+def unnoticed(rounds: QuerySet[Round], occasion: str, at: Any, audience: Q) -> QuerySet[Round]:
+    """`at` is when it happened. A destination hears nothing of the time before it was added."""
+    noticed = Notice.objects.filter(round=OuterRef("pk"), occasion=occasion, at__gte=OuterRef("at"))
+    listening = Destination.objects.filter(audience, created_at__lte=OuterRef("at"))
+    recent = rounds.annotate(at=at).filter(at__gt=timezone.now() - STALE_AFTER)
+    return recent.filter(Exists(listening), ~Exists(noticed))
+
+
+def ended() -> QuerySet[Round]:
+    rounds = Round.objects.filter(~Exists(Entry.objects.filter(round=OuterRef("pk"))))  # not a trial's own
+    for job in JOBS:
+        settled = Q(**{f"{job}__ended_at__isnull": False, f"{job}__handled": True})
+        rounds = rounds.filter(settled | Q(**{f"{job}__isnull": True}))
+    last = Greatest(*(Coalesce(f"{job}__ended_at", "job__ended_at") for job in JOBS))
+    at = Case(When(job__state=State.DONE, then=last), default=F("job__ended_at"))
+    return unnoticed(rounds, Occasion.ENDED, at, Q(owner=OuterRef("project__owner")))
+
+
+def waiting() -> QuerySet[Round]:
+    """Not one that waits its turn on a busy machine: its owner has nothing to mend."""
+    stuck = Job.objects.filter(
+        Q(state=State.QUEUED, cause="no_machine") | Q(state=State.RUNNING, cause="silent")
+    )
+    rounds = Round.objects.filter(Q(*((f"{job}__in", stuck) for job in JOBS), _connector="OR"))
+    own = Q(*(("job", OuterRef(job)) for job in JOBS), _connector="OR")
+    moved = Event.objects.filter(own, kind="state").values("kind").annotate(last=Max("at")).values("last")
+    found = unnoticed(rounds, Occasion.WAITING, Subquery(moved), Q(owner=OuterRef("project__owner")))
+    return found.filter(Q(at__lte=timezone.now() - timedelta(seconds=settings.WAITING_NOTICE_SECONDS)))
+
+
+def requested() -> QuerySet[Round]:
+    return unnoticed(Round.objects.all(), Occasion.REQUESTED, F("requested_at"), Q(owner__is_staff=True))
+
+
+@chore(ended)
+def notice_ending(round: Round) -> None:
+    status = round.status
+    if status.state == State.DONE:
+        announce(round, Occasion.ENDED, "done", "is done", result(round))
+    elif status.state == State.FAILED:
+        announce(round, Occasion.ENDED, "failed", "has failed", status.reason)
+    elif not status.unfinished:
+        asked_for = status.cause == "requested"
+        announce(round, Occasion.ENDED, "" if asked_for else "failed", "has stopped", status.reason)
+
+
+@chore(waiting)
+def notice_wait(round: Round) -> None:
+    if round.job.is_silent:
+        announce(round, Occasion.WAITING, "waiting", "is silent", "The hub no longer hears its script.")
+    else:
+        announce(round, Occasion.WAITING, "waiting", "waits for a machine", round.status.reason)
+
+
+@chore(requested)
+def notice_request(round: Round) -> None:
+    detail = f"{round.project.owner} asks for it. {result(round)}"
+    announce(round, Occasion.REQUESTED, "requested", "is up for promotion", detail)
+
+
+def result(round: Round) -> str:
+    if not (round.exam and round.sitting and round.baseline and round.verdict):
+        return "It has no exam result."
+    mine, theirs = (
+        units.score(each.score, round.exam.scoring.unit) for each in (round.sitting, round.baseline)
+    )
+    return f"It scores {mine} against {theirs} for {round.baseline}: {round.verdict}."
+
+
+@transaction.atomic
+def announce(round: Round, occasion: str, topic: str, news: str, detail: str) -> None:
+    at: datetime = round.at  # type: ignore[attr-defined]
+    link = f"{address}{round.get_absolute_url()}" if (address := Hub.get().address) else ""
+    notice = round.notices.create(
+        occasion=occasion,
+        at=at,
+        topic=topic,
+        title=f"Round {round.pk} of {round.project} {news}",
+        body=f"{detail.strip().splitlines()[0][:REASON_LENGTH] if detail.strip() else news}\n{link}".strip(),
+    )
+    audience = Q(owner__is_staff=True) if topic == "requested" else Q(owner=round.project.owner_id)
+    if topic:
+        for destination in Destination.objects.allowed().filter(
+            audience, created_at__lte=at, **{topic: True}
+        ):
+            deliver.soon(Delivery.objects.create(notice=notice, destination=destination))

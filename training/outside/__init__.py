@@ -1,0 +1,1 @@
+"""Rounds that an owner's own script trains, and the hub only follows."""

@@ -1,0 +1,91 @@
+"""What a script says that it trained on, and what that means for the project's sides and exam."""
+
+from array import array
+
+import numpy as np
+from django.db import transaction
+
+from machines.files import store
+from machines.jobs import endings, events, moves
+from machines.models import Job
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.outside import Material
+from training.datasets import keeping
+from training.exams import leaks, ledgers, sides, splits
+from training.models import Dataset, Project, Round
+from training.rounds.endings import training_ended
+from webapp.accounts.models import User
+
+NO_EXAM = (
+    "The project has no exam, and none can be drawn from rows that were trained on. Give the callback "
+    "exam=, or give the project an exam file with a trial."
+)
+
+
+def declare(user: User, round: Round, material: Material) -> None:
+    """Datasets add up over a round's attempts, since each of them has shaped the adapter."""
+    if not round.outside or round.job.state != Job.State.RUNNING:
+        raise Refusal(f"No script is training {round}.", 409)
+    datasets = [keeping.usable(user, [pk])[0] for pk in material.datasets]
+    with transaction.atomic():
+        round.datasets.add(*datasets)
+        if material.exam:
+            round.exam_source = keeping.usable(user, [material.exam])[0]
+            round.save(update_fields=["exam_source"])
+
+
+@endings.handles(Job.OUTSIDE)
+def script_ended(job: Job) -> None:
+    if job.state == Job.State.DONE and not job.round.trained:
+        settle(job.round)
+    training_ended(job)
+
+
+def settle(round: Round) -> None:
+    given = list(round.datasets.order_by("pk"))
+    datasets = [dataset for dataset in given if dataset.file and store.is_whole(dataset.file)]
+    marks = np.union1d(marks_of(datasets), doubts(round, datasets if datasets == given else []))
+    notes = take_sides(round, datasets)
+    round.exam = Project.objects.get(pk=round.project_id).exam
+    round.trained = ledgers.write(round.project.owner_id, splits.Ledger(trained=marks))
+    if not round.exam:
+        notes.append(NO_EXAM)
+    elif leaks.is_unknown(marks, round.exam):
+        notes.append("The hub does not know all the rows that the script trained on.")
+    round.split = {"train": sum(dataset.findings.kept for dataset in datasets) or None, "notes": notes}
+    with moves.locked(round.job_id) as job:
+        round.save(update_fields=["trained", "exam", "split"])
+        for text in notes:
+            events.note(job, "log", text)
+
+
+def marks_of(datasets: list[Dataset]) -> np.ndarray:
+    """Of every row: unlike a round of the hub's own, a script was not kept from those that are held out."""
+    marks = array("Q")
+    for row in sides.examples(datasets):
+        marks.extend((int(row["group"], 16), int(row["key"], 16), *leaks.openings(row)))
+    return np.array(marks, np.uint64)
+
+
+def doubts(round: Round, datasets: list[Dataset]) -> np.ndarray:
+    """Rows can only be recognised in an exam of their own kind, and only if the hub could read them."""
+    kinds = {dataset.findings.kind for dataset in datasets}
+    legible = len(kinds) == 1 and not any(dataset.findings.needs_confirmation for dataset in datasets)
+    own = leaks.unknown(but=sides.FIELD_OF_KIND[kinds.pop()] if legible else "")
+    if round.parent and round.parent.trained:
+        return np.union1d(own, ledgers.read(round.parent.trained).trained)
+    return own
+
+
+def take_sides(round: Round, datasets: list[Dataset]) -> list[str]:
+    """Keeps its rows out of any exam that is drawn later. Whatever is wrong here, the adapter is kept."""
+    if not (datasets or round.exam_source):
+        return []
+    wish = sides.Wish(datasets, round.exam_source, no_exam=True, trains=bool(datasets))
+    try:
+        settled = sides.settle(round.project_id, wish)
+    except Refusal as refusal:
+        return [str(refusal)]
+    if overlap := int((~settled.allowed).sum()):
+        settled.notes.append(f"{overlap:,} rows that the script trained on are held out for the exam.")
+    return settled.notes
