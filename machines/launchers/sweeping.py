@@ -30,16 +30,15 @@ def sweep(now: datetime) -> None:
 
 
 def watch(launch: Launch, now: datetime) -> None:
-    machine = launch.machine
-    if machine and machine.seen_at:
-        launching.joined(launch)
-        note_silence(launch, machine, now)
     if launching.stop_if_revoked(launch, now):
         return
     if why := reason_to_stop(launch, now):
         launching.stop(launch, *why, now)
-    elif machine and launch.job_id:
-        stop_if_unfit(launch, machine, launch.job_id, now)
+    elif (machine := launch.machine) and machine.seen_at:
+        launching.joined(launch)
+        note_silence(launch, machine, now)
+        if launch.job_id:
+            stop_if_unfit(launch, machine, launch.job_id, now)
 
 
 def note_silence(launch: Launch, machine: Machine, now: datetime) -> None:
@@ -60,10 +59,8 @@ def reason_to_stop(launch: Launch, now: datetime) -> tuple[str, str] | None:
         return "never_joined", f"It did not join within {units.duration(patience)}. {launch.news}".strip()
     if (launch.leaves_at and now >= launch.leaves_at) or (machine and is_spent(machine, now)):
         return "time_limit", "It reached its time limit."
-    if (
-        launch.silent_since
-        and (now - launch.silent_since).total_seconds() >= SILENT_LEASES * settings.LEASE_SECONDS
-    ):
+    silence = now - launch.silent_since if launch.silent_since and machine and not machine.online else None
+    if silence and silence.total_seconds() >= SILENT_LEASES * settings.LEASE_SECONDS:
         return "silent", "Its machine went silent."
     if costs.day_seconds(launch.owner_id, now)[0] >= (budget := Budget.of(launch.owner_id)).hours * 3600:
         return "daily_cap", f"Your daily cap of {budget} is used."
