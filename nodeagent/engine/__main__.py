@@ -9,6 +9,7 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from nodeagent.engine import allocator
 from nodeagent.engine.job import Job
 from nodeagent.lifetime import die_with_parent
 from nodeagent.protocol.folder import JobFolder
@@ -42,6 +43,8 @@ def main() -> None:
         follow(arguments.path, arguments.follow[0], Connection(arguments.follow[1]))
     else:
         job = Job(JobFolder(arguments.path))
+        if job.task.spec.kind == "train" and job.task.device == "cpu":
+            allocator.restart_tuned()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: job.interrupt("signal"))
         if job.task.spec.kind == "export" or getattr(job.task.spec, "runtime", "") == "llama.cpp":

@@ -16,6 +16,7 @@ import torch
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from nodeagent.engine import lean
 from nodeagent.engine.prefix_tree import Tree
 
 NAME = "prefix_tree"
@@ -118,7 +119,8 @@ def attend(
     query, key, value = (each[0].transpose(0, 1).to(tree_layout.dtype) for each in (query, key, value))
     keys, values = (each.index_select(0, blocks.index).split(blocks.keys) for each in (key, value))
     parts = zip(query.split(blocks.queries), keys, values, blocks.masks, strict=True)
-    return torch.cat([attend_block(*part, scaling, softcap) for part in parts])[None], None
+    outs = [attend_block(*part, scaling, softcap) for part in parts]
+    return lean.remade(torch.cat(outs), lambda *kept: torch.cat(kept), *outs)[None], None
 
 
 def attend_block(

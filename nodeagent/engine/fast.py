@@ -29,7 +29,8 @@ class Pass:
 
     def losses(self, weight: float | None) -> Tensor:
         model, learns = self.model, weight is not None
-        with torch.set_grad_enabled(learns), attention.installed(model), lean.installed(model, self.dtype):
+        leanly = lean.installed(model, self.dtype, self.predictors)
+        with torch.set_grad_enabled(learns), attention.installed(model), leanly:
             head = Head(model, input_ids=self.ids, position_ids=self.positions, tree_layout=self.layout)
             hidden = head.hidden[self.predictors]
             chunks = [chunk.detach().requires_grad_(learns) for chunk in hidden.split(head.chunk)]

@@ -1,6 +1,7 @@
 """Finds a student's files and pins their revision, without torch."""
 
 import hashlib
+import json
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -34,10 +35,12 @@ def locate(job: Job, student: Student, weights: bool = True) -> tuple[Path, str]
     job.phase("Fetching the student")
     if not student.is_folder:
         folder = download(job, student, weights)
+        require_self_contained(folder)
         return folder, folder.name
     folder = Path(student.id).expanduser()
     if not (folder / "config.json").is_file():
         raise Refusal(f"This machine has no model in {student.id}: a student's folder needs a config.json.")
+    require_self_contained(folder)
     revision = digest(path for pattern in WANTED for path in folder.glob(pattern))
     if student.revision not in ("", revision):
         raise Refusal(
@@ -45,6 +48,22 @@ def locate(job: Job, student: Student, weights: bool = True) -> tuple[Path, str]
             f"is pinned to ({student.revision[:12]}). Put the earlier files back, or start a new round."
         )
     return folder, revision
+
+
+def require_self_contained(folder: Path) -> None:
+    """Its JSON could send transformers to a pickle, or to weights elsewhere on a shared machine."""
+    if (folder / "adapter_config.json").exists():
+        raise Refusal("A student is a whole model, and this one has an adapter_config.json. Merge it first.")
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        indexes = [json.loads(path.read_bytes()) for path in folder.glob("*.safetensors.index.json")]
+        shards = [name for index in indexes for name in index["weight_map"].values()]
+        strays = [name for name in shards if "/" in name or not name.endswith(".safetensors")]
+        redirected = "transformers_weights" in config
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refusal("The student's config.json, or the index of its weights, cannot be read.") from error
+    if strays or redirected:
+        raise Refusal("The student names weights other than the safetensors in its own folder.")
 
 
 def download(job: Job, student: Student, weights: bool = True) -> Path:

@@ -5,7 +5,7 @@ keeps what it was made from, which is kept anyway, and not the result itself.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,11 +30,19 @@ GATED = {name.replace("RMSNorm", "MLP") for name in NORMS} - {"Phi3MLP"}
 class Remake(NamedTuple):
     make: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]
+    version: int = 0  # of the result, which changes if it is overwritten
 
 
 def remade(result: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    result.remake = Remake(make, inputs)  # type: ignore[attr-defined]
+    result.remake = Remake(make, inputs, result._version)  # type: ignore[attr-defined]
     return result
+
+
+def remake_of(x: Tensor) -> Remake:
+    """Also finds that of a result which has only been reshaped since."""
+    whole = x._base if x._base is not None and x._base.numel() == x.numel() and x.is_contiguous() else x
+    found = getattr(whole, "remake", None)
+    return found if found and found.version == x._version else Remake(torch.detach, (x,))
 
 
 class Lora(torch.autograd.Function):
@@ -42,7 +50,7 @@ class Lora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, base: Any, scale: float, dtype: Any) -> Tensor:
-        ctx.make, inputs = getattr(x, "remake", None) or Remake(torch.detach, (x,))
+        ctx.make, inputs, _ = remake_of(x)
         ctx.base, ctx.scale, ctx.shape = base, scale, x.shape
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
         low = (rows @ a.to(dtype).T).mul_(scale)
@@ -60,7 +68,7 @@ class Lora(torch.autograd.Function):
         to_x = None
         if ctx.needs_input_grad[0]:
             to_x = (grad @ matrix(ctx.base, dtype)).addmm_(to_low, a.to(dtype)).view(ctx.shape)
-        return to_x, to_a, grad.T @ low, None, None, None
+        return to_x, to_a, (low.T @ grad).T, None, None, None
 
 
 def matrix(base: Any, dtype: torch.dtype) -> Tensor:
@@ -92,19 +100,30 @@ class Norm(torch.autograd.Function):
 
 class Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Any) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: "Activation") -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        return gated(activation[0], gate, up)
+        return activation.forward(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        (gate, up), (forward, backward) = ctx.saved_tensors, ctx.activation
-        return backward(grad * up, gate), gated(forward, gate, grad), None
+        gate, up = ctx.saved_tensors
+        return ctx.activation.backward(grad * up, gate), ctx.activation.take(gate).mul_(grad), None
 
 
-def gated(activate: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return activate(gate).mul_(up)
+class Activation:
+    """Two backward passes in a row need the gate's activation, and the second takes the first one's."""
+
+    def __init__(self, forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> None:
+        self.forward, self.backward = forward, backward
+        self.held: list[Tensor] = []
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        self.held = [self.forward(gate)]
+        return self.held[0] * up
+
+    def take(self, gate: Tensor) -> Tensor:
+        return self.held.pop() if self.held else self.forward(gate)
 
 
 def lora_layer(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
@@ -122,9 +141,14 @@ def weighted(unit: Tensor, weight: Tensor) -> Tensor:
     return (unit * weight).to(unit.dtype)
 
 
-def gated_mlp(module: Any, activation: Any, x: Tensor) -> Tensor:
-    gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(remade(Gate.apply(gate, up, activation), partial(gated, activation[0]), gate, up))
+def gated_mlp(module: Any, kernels: Any, x: Tensor) -> Tensor:
+    gate, up, activation = module.gate_proj(x), module.up_proj(x), Activation(*kernels)
+    return module.down_proj(remade(Gate.apply(gate, up, activation), activation.gated, gate, up))
+
+
+def only_at(places: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    y = forward(x.index_select(1, places))
+    return y.new_zeros(x.shape).index_copy_(1, places, y)
 
 
 def activate(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -143,11 +167,14 @@ def lean_forward(module: Module, dtype: torch.dtype) -> Callable[[Tensor], Tenso
     return partial(activate, ACTIVATIONS[name][0]) if name in ACTIVATIONS else None
 
 
-@contextmanager
-def installed(model: Module, dtype: torch.dtype) -> Iterator[None]:
-    forwards = {module: lean for module in model.modules() if (lean := lean_forward(module, dtype))}
-    with replaced(forwards):
-        yield
+def installed(model: Any, dtype: torch.dtype, predictors: Tensor) -> AbstractContextManager[None]:
+    """No token attends to what the last layer's MLP makes, so it is needed only where one is predicted."""
+    decoder = model.get_decoder()
+    forwards = {module: lean for module in decoder.modules() if (lean := lean_forward(module, dtype))}
+    last = getattr(getattr(decoder, "layers", [None])[-1], "mlp", None)
+    if last in forwards:
+        forwards[last] = partial(only_at, predictors.unique(), forwards[last])
+    return replaced(forwards)
 
 
 @contextmanager

@@ -28,9 +28,8 @@ def run(job: Job, model: Any, work: Work, on_pass: OnPass = lambda _: None) -> f
     """Returns the sum of the losses, and leaves their gradient in the model."""
     if work.dtype == torch.float32 != precision.of(model):
         precision.widen(model)
-    if work.recompute and not model.is_gradient_checkpointing:
-        renamed = getattr(model, "activation_checkpointing_enable", None)  # not yet in 5.15
-        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    if work.recompute:
+        recompute(model)
     model.zero_grad()
     total = 0.0
     if work.fast:
@@ -42,6 +41,13 @@ def run(job: Job, model: Any, work: Work, on_pass: OnPass = lambda _: None) -> f
         job.pulse()
         on_pass(group)
     return total
+
+
+def recompute(model: Any) -> None:
+    if not getattr(model, "recomputes", False):
+        renamed = getattr(model, "activation_checkpointing_enable", None)  # not yet in 5.15
+        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        model.recomputes = True
 
 
 def padded_losses(model: Any, sequences: list[Sequence], weight: float | None = None) -> torch.Tensor:

@@ -13,7 +13,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from nodeagent.engine import lora, precision
-from nodeagent.engine.fetching import first_line, locate  # noqa: F401
+from nodeagent.engine.fetching import first_line, locate, require_self_contained  # noqa: F401
 from nodeagent.engine.job import Job, ran_out
 from nodeagent.protocol import adapter
 from nodeagent.protocol.errors import Refusal
@@ -50,6 +50,7 @@ def ready(
 def load_archive(job: Job, archive: Path, revision: str, device: torch.device, wanted: Precision) -> Any:
     with tempfile.TemporaryDirectory(dir=job.folder.root) as folder:
         adapter.extract(archive, Path(folder))
+        require_self_contained(Path(folder))
         return load(job, Path(folder), revision, device, wanted)
 
 

@@ -1,7 +1,7 @@
 """A tiny random student, with a real byte-level tokenizer and a chat template."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CHATML = (
@@ -10,11 +10,14 @@ CHATML = (
 )
 
 
-def make_student(folder, family="llama", template=CHATML, seed=0, **config):
+def make_student(folder, family="llama", template=CHATML, seed=0, texts=(), **config):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokens.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokens.decoder = decoders.ByteLevel()
+    if texts:  # to learn whole words from
+        trainer = trainers.BpeTrainer(vocab_size=8192, initial_alphabet=alphabet, show_progress=False)
+        tokens.train_from_iterator(texts, trainer)
     tokens.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokens, chat_template=template, **special)

@@ -5,7 +5,7 @@ import torch
 
 from nodeagent.engine import attention, check, fast, lean, lora, methods, prefix_tree
 from nodeagent.engine.examples import Sequence
-from nodeagent.engine.passes import padded_losses
+from nodeagent.engine.passes import padded_losses, recompute
 from tests.nodeagent.engine.jobs import DEVICE, SUMS, chat, load, padded_batch
 from tests.support.tiny import CHATML
 
@@ -73,7 +73,7 @@ def test_gradients_equal_the_padded_batchs(student, request, family, method):
     assert max(errors(model, [ROWS])) < 1e-5
     request.getfixturevalue("small_pieces")
     assert max(errors(model, [ROWS])) < 1e-5
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    recompute(model)
     assert max(errors(model, prefix_tree.passes(ROWS, 40))) < 1e-5
 
 
@@ -106,7 +106,7 @@ def test_logits_are_made_once_only_at_answer_positions_and_in_chunks(tiny_studen
     assert made == [0, 5, 2]
 
 
-def test_a_token_keeps_under_half_of_what_autograd_would(student):
+def test_a_pass_keeps_far_less_for_its_backward_pass_than_autograd_would(student):
     model = prepared(student(intermediate_size=96, num_hidden_layers=4))
     model.set_attn_implementation("sdpa")
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
@@ -120,6 +120,15 @@ def test_a_token_keeps_under_half_of_what_autograd_would(student):
         return sum(t.untyped_storage().nbytes() for place, t in saved.items() if place not in weights)
 
     assert kept(fast.losses) < 0.6 * kept(padded_losses)
+
+
+def test_a_result_that_was_changed_or_rearranged_is_kept_and_not_made_again():
+    source = torch.randn(2, 3)
+    result = lean.remade(source.exp(), torch.exp, source)
+    assert lean.remake_of(result.view(1, 6)).make is torch.exp
+    for change in (torch.t, lambda x: x[:1], lambda x: x.mul_(2)):
+        make, inputs, _ = lean.remake_of(changed := change(result))
+        assert torch.equal(make(*inputs), changed)
 
 
 def test_the_model_is_left_as_it_was_even_after_an_error(tiny_student):
