@@ -7,7 +7,7 @@ from celery import shared_task
 from django.db.models import Max, Prefetch, Q
 from django.utils import timezone
 
-from machines import wake
+from machines import chores, wake
 from machines.fleet import bundle
 from machines.jobs import limits, moves
 from machines.jobs.placement import Host, Needs, Slot, Waiting, place
@@ -16,6 +16,7 @@ from machines.models import Attempt, Device, Job, Machine
 
 
 @shared_task
+@chores.coalesced
 def place_jobs() -> None:
     ready = Job.objects.filter(state="queued", ready=True, owner__is_active=True).exclude(kind=Job.OUTSIDE)
     if not (queued := {job.pk: job for job in ready.prefetch_related("attempts")}):

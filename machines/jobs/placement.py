@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pydantic import BaseModel
 
@@ -39,6 +40,11 @@ class Waiting:
     troubled_on: frozenset[int] = frozenset()  # machines where it crashed or ran short
     capped: bool = False  # its cost is, so it needs a machine with a price
 
+    @cached_property
+    def kind(self) -> object:
+        """Equal for jobs that every machine treats alike, so that a long queue is explained once."""
+        return self.owner, self.capped, self.needs.model_dump_json(), self.needs.launch and self.job
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -67,6 +73,10 @@ class Host:
     launched_for: int = 0  # the job that pays for it, and whose followers alone it takes
     users: tuple[int, ...] = ()  # the owners whose jobs it has run, the most recent last
 
+    @property
+    def has_room(self) -> bool:
+        return not self.away and not all(slot.busy for slot in self.slots)
+
     def takes(self, job: Waiting) -> bool:
         if self.launched_for not in (0, job.needs.launch_for or job.job):
             return False
@@ -91,37 +101,46 @@ class Plan:
 def place(jobs: list[Waiting], hosts: list[Host]) -> Plan:
     plan, by_id = Plan(), {host.machine: host for host in hosts}
     queue = sorted(jobs, key=lambda job: (-job.priority, job.job))
+    free = {host.machine: host for host in hosts if host.has_room}
     before = None
     while before != len(queue):  # a job that was not next on a shared machine may be by now
         before = len(queue)
         for job in list(queue):
-            if chosen := choose(job, [host for host in by_id.values() if host.takes(job)], queue):
-                host, slots = chosen
-                plan.placed[job.job], by_id[host.machine] = (
-                    [slot.device for slot in slots],
-                    occupy(job, *chosen),
-                )
+            if chosen := choose(job, [host for host in free.values() if host.takes(job)], queue):
+                host = by_id[chosen[0].machine] = free[chosen[0].machine] = occupy(job, *chosen)
+                plan.placed[job.job] = [slot.device for slot in chosen[1]]
                 queue.remove(job)
-    lines = {host.machine: line_at(host, queue) for host in by_id.values() if host.shared_as}
-    for job in queue:
-        own = [host for host in by_id.values() if host.takes(job)]
-        cause, reason = explain(job, own)
-        if positions := [(line[job.job], len(line)) for line in lines.values() if job.job in line]:
-            reason += " It is number {} of {} in the queue.".format(*min(positions))
-        plan.waiting[job.job] = cause, reason
-        plan.displaced |= to_displace(job, own, plan.displaced)
+                if not host.has_room:
+                    del free[host.machine]
+    account_for(queue, list(by_id.values()), plan)
     return plan
 
 
+def account_for(queue: list[Waiting], hosts: list[Host], plan: Plan) -> None:
+    """Says why each job waits, and what must give way to it."""
+    positions = queue_positions(queue, [host for host in hosts if host.shared_as])
+    yielding = [host for host in hosts if any(slot.yielder for slot in host.slots)]
+    explained: dict[object, tuple[str, str]] = {}
+    for job in queue:
+        if job.kind not in explained:
+            explained[job.kind] = explain(job, [host for host in hosts if host.takes(job)])
+        cause, reason = explained[job.kind]
+        if job.job in positions:
+            reason += " It is number {} of {} in the queue.".format(*positions[job.job])
+        plan.waiting[job.job] = cause, reason
+        plan.displaced |= to_displace(job, [host for host in yielding if host.takes(job)], plan.displaced)
+
+
 def choose(job: Waiting, hosts: list[Host], queue: list[Waiting]) -> tuple[Host, list[Slot]] | None:
-    fitting = [(host, slots) for host in hosts if (slots := room(job, host)) and has_turn(job, host, queue)]
+    fitting = [(host, slots) for host in hosts if (slots := room(job, host))]
 
     def merit(fit: tuple[Host, list[Slot]]) -> tuple[bool, bool, bool, int]:
         host, slot = fit[0], fit[1][-1]
         suits, trusted = slot.gpu != job.needs.prefers_cpu, host.machine not in job.troubled_on
         return suits, trusted, host.owner == job.owner, slot.free_mib
 
-    return max(fitting, key=merit, default=None)
+    best_first = sorted(fitting, key=merit, reverse=True)
+    return next((fit for fit in best_first if has_turn(job, fit[0], queue)), None)
 
 
 def room(job: Waiting, host: Host) -> list[Slot]:
@@ -156,15 +175,22 @@ def ram_mib(needs: Needs, slot: Slot) -> int:
     return needs.ram_mib * needs.gpus if slot.gpu else needs.cpu_mib
 
 
-def line_at(host: Host, queue: list[Waiting]) -> dict[int, int]:
-    """Each job's position at a busy shared machine, where owners take turns."""
-    turns: Counter[int] = Counter()
-    order = []
-    for job in queue:
-        if host.takes(job) and why_not(job, host) == BUSY.format(host=host.name):
-            turns[job.owner] += 1
-            order.append((turns[job.owner], host.recency(job.owner), -job.priority, job.job))
-    return {entry[-1]: position for position, entry in enumerate(sorted(order), 1)}
+def queue_positions(queue: list[Waiting], shared: list[Host]) -> dict[int, tuple[int, int]]:
+    """Each job's best position at a busy shared machine, where owners take turns, and that line's length."""
+    positions: dict[int, tuple[int, int]] = {}
+    kinds = {job.kind: job for job in queue}
+    for host in shared:
+        busy = BUSY.format(host=host.name)
+        served = {kind for kind, job in kinds.items() if host.takes(job) and why_not(job, host) == busy}
+        turns: Counter[int] = Counter()
+        line = []
+        for job in queue:
+            if job.kind in served:
+                turns[job.owner] += 1
+                line.append((turns[job.owner], host.recency(job.owner), -job.priority, job.job))
+        for position, (*_, number) in enumerate(sorted(line), 1):
+            positions[number] = min((position, len(line)), positions.get(number, (position, len(line))))
+    return positions
 
 
 def to_displace(job: Waiting, hosts: list[Host], already: set[int]) -> set[int]:
