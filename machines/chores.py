@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import wraps
 from typing import Any, Generic, TypeVar
 
 from celery import shared_task
@@ -63,6 +64,23 @@ def find_missed() -> None:
         for pk in each.pending().values_list("pk", flat=True):
             if f"{name}:{pk}" not in claimed:
                 run.delay(name, pk)
+
+
+def coalesced(work: Callable[[], None]) -> Callable[[], None]:
+    """Calls that come while it runs in this process return at once, and it runs once more for them all."""
+    wanted, running = threading.Event(), threading.Lock()
+
+    @wraps(work)
+    def call() -> None:
+        wanted.set()
+        while wanted.is_set() and running.acquire(blocking=False):
+            try:
+                wanted.clear()
+                work()
+            finally:
+                running.release()
+
+    return call
 
 
 def forget_claims() -> None:

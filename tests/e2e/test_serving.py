@@ -58,7 +58,15 @@ def test_a_tunnel_and_a_local_node_come_and_go_with_the_hub(start_hub, tmp_path)
     family = hub.server.family()
     hub.server.process.terminate()
     assert hub.server.status() == 0
-    assert len(family) == 3 and not any(map(is_running, family))
+    assert len(family) == 5  # the hub, and each of the two with its watcher
+    wait_for(lambda: not any(map(is_running, family)))
+
+    hub.start()
+    wait_for(lambda: "Connected to" in hub.server.output)
+    family = hub.server.family()
+    hub.server.process.kill()
+    assert len(family) == 5
+    wait_for(lambda: not any(map(is_running, family)))
     assert "needs cloudflared" in hub.run("serve", "--tunnel", "--port", 0, status=1, PATH="/nowhere").stderr
 
 

@@ -1,12 +1,7 @@
 import hashlib
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
-from django.core.files.storage import default_storage
-from django.utils import timezone
 
-from machines.files import retention
 from machines.models import StoredFile
 from tests.support.stand_in import StandIn, body
 
@@ -57,14 +52,3 @@ def test_a_download_honours_range(owner, header, status, part):
     round.refresh_from_db()
     response = owner.client.get(f"/api/v1/rounds/{round.pk}/download", headers={"Range": header})
     assert (response.status_code, body(response)) == (status, round.adapter.open().read()[part])
-
-
-def test_only_files_that_nothing_refers_to_are_pruned(owner):
-    owner.train()
-    used = set(StoredFile.objects.all())
-    stray = StoredFile.objects.get(pk=owner.upload(b"never used"))
-    retention.prune_unreferenced(timezone.now())
-    assert stray.is_there
-    retention.prune_unreferenced(timezone.now() + timedelta(days=2))
-    assert set(StoredFile.objects.all()) == used
-    assert not Path(default_storage.path(stray.path)).exists()

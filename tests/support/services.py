@@ -160,15 +160,14 @@ class S3(Service):
 
     @property
     def options(self):
-        return {"endpoint_url": self.env["AWS_ENDPOINT_URL"], "region_name": "us-east-1"}
+        keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test-secret"}
+        return keys | {"endpoint_url": self.env["AWS_ENDPOINT_URL"], "region_name": "us-east-1"}
 
     def probe(self):
         import boto3
 
         socket.create_connection(("127.0.0.1", self.port)).close()
-        client = boto3.client(
-            "s3", aws_access_key_id="test", aws_secret_access_key="test-secret", **self.options
-        )
+        client = boto3.client("s3", **self.options)
         with suppress(client.exceptions.BucketAlreadyExists, client.exceptions.BucketAlreadyOwnedByYou):
             client.create_bucket(Bucket=self.bucket)
         client.put_object(Bucket=self.bucket, Key="probe", Body=bytes(10_000))

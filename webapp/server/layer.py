@@ -100,6 +100,7 @@ class RedisLayer(EmbeddedLayer):
     """Sockets open and work while Redis is down, and all are woken when it is back."""
 
     SILENCE_SECONDS = 5
+    stopped = False  # once set, it no longer connects again
 
     def __init__(self, url: str) -> None:
         import redis
@@ -152,7 +153,7 @@ class RedisLayer(EmbeddedLayer):
             return True
 
     def listen(self) -> None:
-        while True:
+        while not self.stopped:
             try:
                 with self.redis.pubsub() as subscription:
                     subscription.subscribe(self.topic)
