@@ -82,21 +82,22 @@ class RoundhouseCallback(TrainerCallback):
                 recipe=recipe(args, model),
             )
             state.stateful_callbacks[STATE_NAME] = {"key": script.key}  # so it is in every checkpoint
-            self._run = Run(Path(args.output_dir), script, self._choices, earlier)
-            self._run.start(getattr(model.config, "model_type", ""), tokenizer)
-            self._run.outbox.emit(Phase(name="Training"))
+            run = Run(Path(args.output_dir), script, self._choices, earlier)
+            run.outbox.emit(Phase(name="Training"))
+            run.start(getattr(model.config, "model_type", ""), tokenizer)
+            self._run = run
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run, last = self._run, state.global_step >= state.max_steps
         overdue = time.monotonic() - self._logged_at >= LONGEST_GAP_SECONDS
-        stop, log = agreed([bool(run and run.stop_cause), overdue], args)
+        stop, log = agreed([bool(run and run.stop_cause), bool(run) and (overdue or last)], args)
         if stop and not last:  # what finishes first is done
             self.stopped = control.should_training_stop = control.should_save = True
             if args.save_strategy == "best":  # or the checkpoint is saved only if it is the best so far
                 control.should_evaluate = False
             if args.save_total_limit == 1 and state.best_model_checkpoint:
                 args.save_total_limit = 2  # or Trainer's last act is to delete all but the best
-        if log or last or self.stopped:
+        if log or self.stopped:
             control.should_log = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

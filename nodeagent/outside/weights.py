@@ -116,6 +116,10 @@ def collect_model(source: Path, target: Path, student: Student) -> None:
     for path in own:
         if ".safetensors" not in path.name:
             shutil.copyfile(path, target / path.name)
-    for name in (adapter.MODEL_CONFIG, "generation_config.json", adapter.MODEL_WEIGHTS):
+    for name in (adapter.MODEL_CONFIG, "generation_config.json"):
         if (source / name).exists():
             shutil.copyfile(source / name, target / name)
+    try:
+        (target / adapter.MODEL_WEIGHTS).hardlink_to(source / adapter.MODEL_WEIGHTS)
+    except OSError:  # a mounted drive may have no links
+        shutil.copyfile(source / adapter.MODEL_WEIGHTS, target / adapter.MODEL_WEIGHTS)

@@ -61,7 +61,7 @@ def load(url: str) -> tuple[str, Any]:
     from apprise.plugins import url_to_dict
 
     # Both would write URLs to the log.
-    logging.getLogger("apprise").propagate = False
+    logging.getLogger("apprise").disabled = True
     logging.getLogger("urllib3").setLevel(logging.ERROR)
     if url.partition("://")[0].lower() not in (*HOSTED, *ADDRESSED, "https"):
         raise Refusal(SCHEMES)

@@ -78,14 +78,17 @@ def doubts(round: Round, datasets: list[Dataset]) -> np.ndarray:
 
 
 def take_sides(round: Round, datasets: list[Dataset]) -> list[str]:
-    """Keeps its rows out of any exam that is drawn later. Whatever is wrong here, the adapter is kept."""
-    if not (datasets or round.exam_source):
-        return []
-    wish = sides.Wish(datasets, round.exam_source, no_exam=True, trains=bool(datasets))
-    try:
-        settled = sides.settle(round.project_id, wish)
-    except Refusal as refusal:
-        return [str(refusal)]
-    if overlap := int((~settled.allowed).sum()):
-        settled.notes.append(f"{overlap:,} rows that the script trained on are held out for the exam.")
-    return settled.notes
+    """Adopts its exam, and keeps its rows out of any that is drawn later. No refusal costs the adapter."""
+    wishes = [sides.Wish([], round.exam_source, no_exam=True, trains=False)] if round.exam_source else []
+    wishes += [sides.Wish(datasets, no_exam=True)] if datasets else []
+    notes = []
+    for wish in wishes:
+        try:
+            settled = sides.settle(round.project_id, wish)
+        except Refusal as refusal:
+            notes.append(str(refusal))
+            continue
+        notes += settled.notes
+        if overlap := int((~settled.allowed).sum()):
+            notes.append(f"{overlap:,} rows that the script trained on are held out for the exam.")
+    return notes
