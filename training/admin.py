@@ -17,6 +17,7 @@ from training import promotions
 from training.exams import evidence
 from training.exports import making
 from training.models import Candidate, Entry, Project, Promotion, Round, Trial
+from training.notifications import admin as notifications_admin  # noqa: F401  (registers its pages)
 from training.rounds import control, log
 
 

@@ -8,7 +8,6 @@ REGISTERING = [
     "datasets.importing",
     "exports.keeping",
     "exports.proving",
-    "notifications.admin",
     "notifications.noticing",
     "outside.material",
     "rounds.endings",
