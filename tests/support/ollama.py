@@ -21,11 +21,14 @@ class Ollama:
         own = {"OLLAMA_HOST": self.host, "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(home / "models")}
         self.environment = os.environ | own | {"HOME": str(home)}
         self.log = home / "ollama.log"
-        self.client = httpx.Client(base_url=f"http://{self.host}", trust_env=False, timeout=300)
+        self.client = httpx.Client(base_url=f"http://{self.host}", trust_env=False, timeout=90)
+
+    def said(self):
+        return self.log.read_text(errors="replace")
 
     def post(self, path, **fields):
         response = self.client.post(path, json=fields | {"stream": False})
-        assert response.is_success, (response.text, self.log.read_text()[-2000:])
+        assert response.is_success, (response.text, self.said()[-2000:])
         return response.json()
 
     def create(self, tag, folder):
@@ -48,7 +51,7 @@ class Ollama:
                 return self.client.get("/api/version")
             except httpx.ConnectError:
                 time.sleep(0.05)
-        raise AssertionError(self.log.read_text())
+        raise AssertionError(self.said())
 
 
 @contextmanager

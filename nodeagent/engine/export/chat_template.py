@@ -49,7 +49,9 @@ def quoted(text: str) -> str:
 
 def prelude(renderer: Renderer, system: str) -> str:
     tokens = {name: renderer.special_tokens.get(name, "") for name in ("bos_token", "eos_token")}
-    values = {"enable_thinking": "false"} | {name: quoted(token) for name, token in tokens.items()}
+    # llama-server passes today's date, which would take the place of the fixed one that training had.
+    values = {"enable_thinking": "false", "date_string": "not_defined"}
+    values |= {name: quoted(token) for name, token in tokens.items()}
     if system:
         values["round_system"] = quoted(system)
     settings = "\n".join(f"{{%- set {name} = {value} %}}" for name, value in values.items())

@@ -134,7 +134,7 @@ def write_merged(
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_sampling_temp(0)  # as the exam answers
-    vocabulary.describe(writer, renderer, config.vocab_size)
+    notes += vocabulary.describe(writer, renderer, config.vocab_size)
     chat_template.describe(writer, renderer, spec.system)
     writing.write(job, "Writing the merged file", writer, tensors, scratch / MERGED_GGUF)
     if spec.quant == K_QUANT:

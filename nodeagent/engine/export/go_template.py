@@ -105,8 +105,8 @@ class Writer:
         return choice([*branches, ('eq .Role "assistant"', self.piece("answer"))])
 
     def piece(self, kind: str) -> list[str]:
-        steps = self.layout.steps.get(kind) or {Situation("", *[False] * 4): ()}
-        return [*self.decision(kind, steps), action(f'$after = "{kind}"')]
+        steps = self.layout.steps.get(kind)
+        return [*self.decision(kind, steps), action(f'$after = "{kind}"')] if steps else []
 
     def decision(self, kind: str, steps: dict[Situation, Step]) -> list[str]:
         """Asks only what the student's template was seen to care about."""

@@ -81,15 +81,15 @@ def observe(renderer: Renderer, bos: str, shapes: list[str], offers: tuple[bool,
             text = renderer.render(conversation(shape, system), offered() if tools else None, ask=True)
         except TemplateError:
             continue  # training leaves such rows out, too
-        kinds = [KINDS[letter] for letter in shape]
-        for index, (kind, step) in enumerate(
-            zip([*kinds, "ask"], cut(text.removeprefix(bos), kinds), strict=True)
-        ):
-            after = kinds[index - 1] if index else "start"
+        kinds, after = [*(KINDS[letter] for letter in shape), "ask"], "start"
+        for index, step in enumerate(cut(text.removeprefix(bos), len(shape))):
+            if kinds[index] == "aside" and not step:
+                continue  # Llama 3 and Mistral leave it out
             situation = Situation(
                 after, tools, system, "u" not in shape[index + 1 :], index >= len(shape) - 1
             )
-            layout.exact &= layout.steps.setdefault(kind, {}).setdefault(situation, step) == step
+            layout.exact &= layout.steps.setdefault(kinds[index], {}).setdefault(situation, step) == step
+            after = kinds[index]
     return layout
 
 
@@ -136,15 +136,15 @@ def call_tag(renderer: Renderer) -> str:
     return renderer.decode(answer).partition(mark("name", 1))[0]
 
 
-def cut(text: str, kinds: list[str]) -> list[Step]:
+def cut(text: str, pieces: int) -> list[Step]:
     """One step for each piece, which ends with that piece's last slot, and one for the rest."""
     shared = [*find_text(text, "system", 0), *find_tools(text)]
     steps, position = [], 0
-    for index in range(len(kinds)):
+    for index in range(pieces):
         own = list(find_piece(text, index))
         if any(found.start < position for found in own):
             raise UnreadableError
-        end = max((found.stop for found in own), default=position)  # Llama 3 leaves an aside out
+        end = max((found.stop for found in own), default=position)
         steps.append(step_between(text, position, end, own + shared))
         position = end
     return [*steps, step_between(text, position, len(text), shared)]

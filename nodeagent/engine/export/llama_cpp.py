@@ -30,6 +30,10 @@ LOOPBACK = "127.0.0.1"
 WATCHDOG = ["sh", "-c", 'read _; kill -9 "$0"']
 
 
+class DeclinedError(Ending):
+    """The server is well, and answered a request with an error."""
+
+
 def program(name: str) -> str:
     if path := shutil.which(name):
         return path
@@ -123,7 +127,9 @@ class Server:
         except (OSError, http.client.HTTPException) as error:
             raise self.child.failure("stopped answering") from error
         if status != http.client.OK:
-            raise self.child.failure(f"refused {path}: {body[:300].decode(errors='replace')}")
+            raise DeclinedError(
+                self.child.failure(f"refused {path}: {body[:300].decode(errors='replace')}").result
+            )
         return json.loads(body.decode(errors="replace"))
 
     def tokenize(self, text: str) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 from nodeagent.engine import fetching
 from nodeagent.engine.examples import Sequence
 from nodeagent.engine.export import llama_cpp, settings
-from nodeagent.engine.export.llama_cpp import Server
+from nodeagent.engine.export.llama_cpp import DeclinedError, Server
 from nodeagent.engine.export.writing import carry_on
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.rendering import Renderer
@@ -92,11 +92,23 @@ class Sitter:
     def _generate(self, question: Question) -> list[int]:
         ids: list[int] = []
         while (room := self.sitting.room(question) - len(ids)) > 0 and not self.sitting.too_long(ids):
-            reply = self._complete(question.prompt + ids, min(room, STRIDE), return_tokens=True)
-            ids += reply["tokens"]
-            if reply["stop_type"] == "eos":  # llama.cpp also ends at tokens that it knows by name
-                return [*ids[:-1], self.sitting.renderer.end]
+            ids += self._continue(question.prompt + ids, min(room, STRIDE))
+            if set(ids) & set(self.sitting.ends):
+                break
         return ids
+
+    def _continue(self, before: list[int], count: int) -> list[int]:
+        end = self.sitting.renderer.end
+        try:
+            reply = self._complete(before, count, return_tokens=True)
+        except DeclinedError:
+            # It returns no text that is not whole UTF-8, but still says which token is likeliest.
+            ids: list[int] = []
+            while len(ids) < count and end not in ids:
+                ids.append(self._choose(before + ids, end, 1)["top_logprobs"][0]["id"])
+            return ids
+        # llama.cpp also ends at tokens that it knows by name.
+        return [*reply["tokens"][:-1], end] if reply["stop_type"] == "eos" else reply["tokens"]
 
     def _nats(self, question: Question, sequence: Sequence) -> float:
         """llama-server reports chances only for what it generates, so it is led there one token at a time."""

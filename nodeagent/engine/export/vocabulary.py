@@ -26,10 +26,14 @@ SPLITTERS = {
     (CASED_WORDS + r"\p{N}" + REST.replace(r"[\r\n]*", r"[\r\n/]*"),): "tekken",
 }
 NO_MERGES = ["<never> <never>"]  # llama.cpp insists on one
+MARKS = (
+    "llama.cpp splits words at combining marks, such as Hindi's vowel signs, and this student's own tokenizer "
+    "does not. Such text gets other tokens than in training."
+)
 
 
-def describe(writer: gguf.GGUFWriter, renderer: Renderer, size: int) -> None:
-    """`size` is the number of embeddings, which is often a little more or less than that of tokens."""
+def describe(writer: gguf.GGUFWriter, renderer: Renderer, size: int) -> list[str]:
+    """Returns notes. `size` is the number of embeddings, often a few more or fewer than there are tokens."""
     source = json.loads(renderer.tokens.to_str())
     model = source["model"]
     if model["type"] != "BPE":
@@ -48,6 +52,7 @@ def describe(writer: gguf.GGUFWriter, renderer: Renderer, size: int) -> None:
     writer.add_token_list([f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)])
     writer.add_token_types(types(tokens, source))
     describe_special(writer, renderer)
+    return [MARKS] if not model["byte_fallback"] and splitter(source) == "tekken" else []
 
 
 def describe_special(writer: gguf.GGUFWriter, renderer: Renderer) -> None:

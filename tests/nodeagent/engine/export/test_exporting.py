@@ -180,7 +180,7 @@ def test_a_whole_model_has_no_adapter_file(root):
 def test_too_little_disk_is_refused_before_anything_is_written(root, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(48 * 2**20 + 1000))
     run = run_in(root)
-    assert "needs 48.5 MiB of disk, and the machine has 48.0 MiB free" in refusal(run)
+    assert "needs 48.4 MiB of disk, and the machine has 48.0 MiB free" in refusal(run)
     assert not [event for event in run.events("phase") if "Writing" in event.name]
 
 

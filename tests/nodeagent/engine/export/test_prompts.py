@@ -8,12 +8,12 @@ import pytest
 from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 
-from nodeagent.engine.export import modelfile
+from nodeagent.engine.export import modelfile, vocabulary
 from nodeagent.engine.rendering import Renderer
 from nodeagent.protocol.exporting import MODELFILE, OLLAMA_REQUEST
 from nodeagent.protocol.rows import with_system
 from tests.nodeagent.engine.export.students import TEXTS, export, made, make_student, pack, serving
-from tests.nodeagent.engine.jobs import turns
+from tests.nodeagent.engine.jobs import Jobs, turns
 from tests.support import missing
 from tests.support.tiny import CHATML
 
@@ -168,6 +168,19 @@ def test_the_rounds_system_prompt_is_the_default_and_stays_text(tmp_path, ollama
     ]
 
 
+def test_ollama_reads_a_taught_call_as_a_call(tmp_path, ollama):
+    student, function = (
+        make_student(tmp_path / "student", initializer_range=0.2),
+        {"name": "now", "arguments": {}},
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    row = {"messages": [*turns("When?"), call], "tools": TOOLS[1:]}
+    round_ = Jobs(tmp_path / "jobs", student).train([row], max_steps=40, rank=8)
+    ollama.create("caller", made(export(tmp_path / "job", student, made(round_))).parent)
+    message = ollama.chat("caller", turns("When?"), {"num_predict": 80}, tools=TOOLS[1:])["message"]
+    assert (message["content"], [each["function"]["name"] for each in message["tool_calls"]]) == ("", ["now"])
+
+
 def test_what_ollama_cannot_reproduce_is_said(tmp_path):
     numbered = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
     assert exported(tmp_path / "1", numbered)[1].result.summary["notes"] == [modelfile.INEXACT]
@@ -176,16 +189,26 @@ def test_what_ollama_cannot_reproduce_is_said(tmp_path):
     assert "Tools" not in made(run, MODELFILE).read_text()
 
 
-def check_tokens(renderer, run):
+def check_tokens(renderer, run, texts=TEXTS):
     with serving(made(run)) as server:
-        for text in TEXTS:
+        for text in texts:
             prompt = renderer.render(turns(text, text, text), None, ask=True)
-            assert server.tokenize(prompt) == renderer.encode(prompt)
+            pieces = [
+                list(map(renderer.tokens.id_to_token, split(prompt)))
+                for split in (server.tokenize, renderer.encode)
+            ]
+            assert pieces[0] == pieces[1]
 
 
-@pytest.mark.parametrize("tokenizer", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gemma", "mistral"])
+@pytest.mark.parametrize("tokenizer", ["gpt-2", "smollm", "llama-bpe", "qwen2", "gemma", "mistral"])
 def test_each_kind_of_tokenizer_gives_the_same_ids_in_llama_cpp(tmp_path, tokenizer):
     check_tokens(*exported(tmp_path, CHATML, tokenizer=tokenizer))
+
+
+def test_tekken_gives_the_same_ids_except_at_combining_marks_which_is_said(tmp_path):
+    renderer, run = exported(tmp_path, CHATML, tokenizer="tekken")
+    check_tokens(renderer, run, [text.replace("नमस्ते", "") for text in TEXTS])
+    assert run.result.summary["notes"] == [vocabulary.MARKS]
 
 
 @pytest.mark.parametrize(

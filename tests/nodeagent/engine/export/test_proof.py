@@ -38,10 +38,10 @@ def taught(tmp_path_factory):
     return student, made(export(root / "export", student, archive)), sitting.answers
 
 
-def prepared(root, student, file, rows=ROWS, watch=None):
+def prepared(root, student, file, rows=ROWS):
     (root / EXAM_ROWS).write_bytes(b"".join(map(dump_line, rows)))
     spec = ExamSpec(student=Student(id=str(student)), system="Be.", answer_limit=LIMIT, runtime="llama.cpp")
-    return prepare(root / "job", spec, {EXAM_ROWS: root / EXAM_ROWS, MERGED_GGUF: file}, watch)
+    return prepare(root / "job", spec, {EXAM_ROWS: root / EXAM_ROWS, MERGED_GGUF: file})
 
 
 def servers():
@@ -69,12 +69,13 @@ def test_the_file_answers_and_weighs_as_its_adapter_did(tmp_path, taught, monkey
     assert not servers()
 
 
-def test_a_stopped_sitting_continues_where_it_was(tmp_path, taught):
-    def watch(job, event):
-        if getattr(event, "name", "") == "Answering":
-            job.pulse = lambda: job.folder.request_stop("requested")
-
-    first = prepared(tmp_path, *taught[:2], ROWS[:2], watch).finish()
+def test_a_stopped_sitting_continues_where_it_was(tmp_path, taught, monkeypatch):
+    first, answer = prepared(tmp_path, *taught[:2], ROWS[:2]), proof.Sitter.answer
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            proof.Sitter, "answer", lambda *args: first.folder.request_stop("requested") or answer(*args)
+        )
+        first.finish()
     assert (first.ending, first.folder.saved_steps()) == (("snapshot", "requested"), [1])
     first.folder.stop.unlink()
     second = prepared(tmp_path, *taught[:2], ROWS[:2]).finish()

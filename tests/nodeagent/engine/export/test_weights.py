@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from nodeagent.engine.export import families, merging
+from nodeagent.engine.rendering import Renderer
 from nodeagent.protocol.exporting import FAMILIES
+from nodeagent.protocol.rows import with_system
 from tests.nodeagent.engine.export.students import (
+    TEXTS,
     export,
     made,
     make_adapter,
@@ -16,7 +19,8 @@ from tests.nodeagent.engine.export.students import (
     pack,
     serving,
 )
-from tests.nodeagent.engine.jobs import load
+from tests.nodeagent.engine.jobs import load, turns
+from tests.support.tiny import CHATML
 
 IDS = np.random.default_rng(0).integers(5, 350, 40).tolist()
 ENDS = (3, 17, 40)
@@ -99,6 +103,22 @@ def test_both_files_match_transformers_and_the_bare_student_does_not(tmp_path, f
         assert error(server, wanted, lora=[{"id": 0, "scale": 0}]) > 0.2
 
 
+@pytest.mark.parametrize("family", CASES)
+def test_ollama_matches_transformers_on_the_training_prompt(tmp_path, ollama, family):
+    """It runs Qwen3 and Gemma 3 with an engine and a tokenizer of its own."""
+    student = make_student(tmp_path / "student", family, template="{{ bos_token }}" + CHATML, **CASES[family])
+    archive, model = make_adapter(student, tmp_path / "adapter")
+    ollama.create(family, made(export(tmp_path / "job", student, archive, system="Be brief.")).parent)
+    messages = turns(*TEXTS[:3])
+    ids = Renderer(student).prompt(with_system(messages, "Be brief."), None)
+    reply = ollama.chat(family, messages, {"num_predict": 1}, logprobs=True, top_logprobs=10)
+    wanted = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(10).values.tolist()
+    assert reply["prompt_eval_count"] == len(ids)
+    assert [each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]] == pytest.approx(
+        wanted, abs=0.02
+    )
+
+
 def test_rslora_and_ranks_that_differ_by_layer_keep_their_scale(tmp_path):
     student = make_student(tmp_path / "student")
     patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 20}}
@@ -128,7 +148,7 @@ def test_a_whole_model_is_exported_from_its_archive_and_not_from_the_student(tmp
 
 
 @pytest.mark.parametrize(
-    ("quant", "kind", "tolerance"), [("f16", "F16", 0.02), ("q8_0", "Q8_0", 0.15), ("q4_k_m", "Q4_K", 1)]
+    ("quant", "kind", "tolerance"), [("f16", "F16", 0.02), ("q8_0", "Q8_0", 0.15), ("q4_k_m", "Q4_K", 0.5)]
 )
 def test_a_quantised_file_has_its_type_and_stays_near(tmp_path, quant, kind, tolerance):
     needs("llama-quantize")
