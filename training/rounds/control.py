@@ -84,6 +84,8 @@ def move_cap(round: Round, max_cost: float | None) -> None:
     round.save(update_fields=["options"])
     resumed = [job for job in round.jobs if job.state in Job.RESUMABLE]
     costs.share_cap(cap, round.jobs, [round.job] if round.job in resumed else resumed)
+    if round.options.get("launch"):  # launches are held, all together, under the training job's cap
+        Job.objects.filter(pk=round.job_id).update(cost_allowed=cap)
 
 
 def widen(round: Round, allow_cpu: bool, anywhere: bool) -> None:
