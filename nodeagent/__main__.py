@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from nodeagent import link
 from nodeagent.agent import Agent, Exit
 from nodeagent.client import Client
-from nodeagent.lifetime import on_leave_signals
+from nodeagent.lifetime import on_leave_signals, step_out_of_cell
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import cut_line
 from nodeagent.protocol.folder import write_atomically
@@ -47,6 +47,7 @@ class ToHub(logging.Handler):
 
 
 def main(home: Path) -> int:
+    cell_has_gone = step_out_of_cell()
     fcntl.flock(os.open(home / "lock", os.O_RDWR), fcntl.LOCK_EX)  # held until this process ends or updates
     start = Start.model_validate_json((home / "start.json").read_bytes())
     client = Client(start.url, {"Authorization": f"Bearer {(home / 'token').read_text()}"})
@@ -66,6 +67,8 @@ def main(home: Path) -> int:
     threading.Thread(target=link.keep_connected, args=[agent], daemon=True).start()
     announced = False
     while not (reason := agent.tick()):
+        if cell_has_gone():
+            agent.signalled = True
         if agent.signalled and agent.held() and not announced:
             logger.info("Saving a checkpoint before leaving. This ends with the current step.")
             announced = True

@@ -78,6 +78,19 @@ def test_outputs_are_kept_for_an_hour_of_trying(agent):
     assert agent.tick() is Exit.IDLE
 
 
+def test_a_time_limit_asks_for_a_snapshot_and_holds_even_if_none_comes(agent):
+    agent.limit_time(3600)
+    answer(agent, 0, 7)
+    causes = []
+    agent.held()[0].snapshot = causes.append
+    agent.clock.now = 3479
+    assert agent.tick() is None and not causes
+    agent.clock.now = 3480
+    assert agent.tick() is None and causes == ["time_limit"] and agent.heartbeat().leaving
+    agent.clock.now = 3600
+    assert agent.tick() is Exit.TIME_LIMIT
+
+
 def test_an_update_waits_for_the_job(agent):
     answer(agent, 0, 7, code="newer")
     assert agent.tick() is None and not agent.heartbeat().leaving

@@ -1,4 +1,4 @@
-"""Modal and Kaggle on loopback. Given a folder they really run what they are sent; else they only keep books."""
+"""Modal and Kaggle on loopback. Given a folder, they really run what they are sent."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from modal_proto import api_grpc, api_pb2
 
 from tests.support.processes import Program, environment
 
-PUBLIC_HOST = "hub.invalid"  # the hub launches only from a public address; to the fakes, this one is loopback
+PUBLIC_URL = "http://hub.invalid"  # a hub launches only from a public address, which the fakes translate
 Result = api_pb2.GenericResult
 
 
@@ -48,7 +48,7 @@ class Run:
 
 class Platform:
     def __init__(self, folder=None):
-        self.folder, self.closing = folder, threading.Event()
+        self.folder, self.hub_url, self.closing = folder, "", threading.Event()
         self.reset()
 
     def reset(self):
@@ -69,9 +69,8 @@ class Platform:
             env = environment(ROUNDHOUSE_NODE_HOME=home, TMPDIR=self.folder, **env)
             run.node = Program([self.local(word) for word in command], home.with_suffix(".log"), env)
 
-    @staticmethod
-    def local(text):
-        return text.replace(PUBLIC_HOST, "127.0.0.1")
+    def local(self, text):
+        return text.replace(PUBLIC_URL, self.hub_url)
 
     def close(self):
         self.closing.set()

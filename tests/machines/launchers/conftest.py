@@ -78,7 +78,7 @@ def world_on(owner, fakes, settings, monkeypatch, caplog):
 
     settings.KAGGLE_URL = fakes["kaggle"].url
     monkeypatch.setenv("MODAL_SERVER_URL", fakes["modal"].url)
-    Hub.set(public_url=f"https://{platforms.PUBLIC_HOST}")
+    Hub.set(public_url=platforms.PUBLIC_URL)
     yield make
     assert not [each for each in caplog.get_records("call") if each.exc_info]
 
