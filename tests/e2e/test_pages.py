@@ -1,5 +1,5 @@
-"""Every page of a filled hub and an empty one, in Chromium: axe finds nothing serious, no script fails, nothing
-breaks the content policy, and nobody's text has become an element."""
+"""Every page of a filled hub and an empty one, in Chromium: axe finds nothing serious, no script fails,
+nothing breaks the content policy, and nobody's text has become an element."""
 
 import shutil
 import sqlite3
@@ -26,11 +26,15 @@ MORE = [
 ]
 
 
+def is_page(response):
+    return response.status_code == 200 and "html" in response["Content-Type"] and "<main" in response.text
+
+
 def pages(browser, ids):
     """Whatever answers a GET with a page, so that a new one is checked without being listed."""
     own = [route for route in routes() if not route.startswith(("admin/", "api/", "v1/"))]
     paths = [address(route, ids | {"secret": "wrong"}) for route in own]
-    return [path for path in paths if (got := browser.get(path)).status_code == 200 and "<main" in got.text]
+    return [path for path in paths if is_page(browser.get(path))]
 
 
 @pytest.fixture
@@ -67,3 +71,9 @@ def test_every_page_is_accessible_and_keeps_text_as_text(tour, new_page):
             faults += serious_faults(page)
             assert not page.locator(TAG[1:]).count(), path
     assert not faults, "\n".join(faults)
+
+    page.evaluate(
+        "document.querySelector('h1').style.color = '#222'"
+    )  # a control: it fails in the dark alone
+    [fault] = serious_faults(page)
+    assert "(dark)" in fault and "contrast" in fault

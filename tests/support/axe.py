@@ -1,17 +1,20 @@
 """axe's verdict on a page that is open in Playwright."""
 
-from axe_playwright_python.sync_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
+
+# Only colours differ in the dark, so that look is at them alone.
+SCHEMES = {"dark": {"runOnly": ["color-contrast", "link-in-text-block"]}, "light": {}}
+RUN = "options => axe.run({resultTypes: ['violations'], ...options}).then(results => results.violations)"
 
 
 def serious_faults(page):
-    """In light and dark. Only colours differ between them, so the second look is at contrast alone."""
+    page.evaluate(AXE_SCRIPT)
     faults = []
-    for scheme, rules in (("light", {}), ("dark", {"runOnly": ["color-contrast", "link-in-text-block"]})):
+    for scheme, options in SCHEMES.items():
         page.emulate_media(color_scheme=scheme)
-        found = Axe().run(page, options={"resultTypes": ["violations"], **rules}).response["violations"]
         faults += [
             f"{page.url} ({scheme}): {each['help']}: {each['nodes'][0]['html'][:200]}"
-            for each in found
+            for each in page.evaluate(RUN, options)
             if each["impact"] in ("serious", "critical")
         ]
     return faults

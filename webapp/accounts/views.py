@@ -99,13 +99,8 @@ def invite(request: SignedIn) -> HttpResponse:
     if form.is_valid():
         note = form.cleaned_data["note"]
         link = url + invitations.mint(request.user, note)
-        context |= {
-            "link": link,
-            "note": note,
-            "loopback": address.is_loopback(url),
-            "form": InvitationForm(),
-        }
-    return render(request, "accounts/invitations.html", context)
+        context |= {"link": link, "note": note, "form": InvitationForm()}
+    return render(request, "accounts/invitations.html", context | {"loopback": address.is_loopback(url)})
 
 
 @require_POST

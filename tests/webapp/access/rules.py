@@ -98,7 +98,17 @@ BODIES = {
 }
 
 # Django makes the routes of each of these, and guards them all in one place.
-ADMIN_MODELS = {"user", "machine", "launch", "round", "candidate", "trial", "promotion", "project"}
+ADMIN_MODELS = {
+    "user",
+    "machine",
+    "launch",
+    "round",
+    "candidate",
+    "trial",
+    "promotion",
+    "project",
+    "allowedservice",
+}
 SOCKETS = {
     "ws/machine/": MACHINE,
     "ws/page/": SIGNED_IN,

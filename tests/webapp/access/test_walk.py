@@ -108,9 +108,10 @@ def walk_admin(visitors, ids):
     opening = set(admin_addresses())
     for path in sorted((every | opening) - {"/admin/login/", "/admin/logout/"}):
         for name, wanted in rules.ADMIN.items():
-            if wanted == OUT or path in opening:
-                if problem := fault(visitors[name].visit("GET", path), wanted, name):
-                    yield f"{path} as {name}: {problem}"
+            if wanted == IN and path not in opening:
+                continue
+            if problem := fault(visitors[name].visit("GET", path), wanted, name):
+                yield f"{path} as {name}: {problem}"
 
 
 def walk_sockets(visitors, ids):
