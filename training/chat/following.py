@@ -18,7 +18,7 @@ from machines.models import Attempt, Job
 from nodeagent.protocol import units
 from nodeagent.protocol.chat import Question
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.events import Piece
+from nodeagent.protocol.events import Phase, Piece
 from training.chat import jobs
 from training.chat.names import Model
 
@@ -27,6 +27,12 @@ TRIES = 3
 LOOK_SECONDS = 1  # a wake-up may be lost
 REPEAT_SECONDS = 15  # proxies cut a response that stays silent
 WARM_SECONDS = 5  # within which a student that is loaded accepts or refuses a question
+FETCHING = "Fetching the data"
+FOR_AN_ASKER = {
+    FETCHING: "Fetching the adapter",
+    "Answering": "Waiting for earlier answers",
+    "Waiting for a question": "Taking the question",
+}
 
 
 class TooLong(Refusal):
@@ -134,13 +140,16 @@ class Follower:
 
 
 def phase(job: Job, attempt: Attempt) -> str:
-    now = job.latest.get("phase", {})
-    name, done, total = now.get("name", "Starting"), now.get("done"), now.get("total")
-    name = {"Answering": "Waiting for earlier answers", "Fetching the data": "Fetching the adapter"}.get(
-        name, name
-    )
-    progress = f": {units.size(done)} of {units.size(total)}" if (total or 0) > 2**20 else ""
-    return f"{name} on {attempt.machine}{progress}"
+    """The newest, but for the fetching of a question, which says nothing of what the engine is at."""
+    newest = job.events.filter(kind="phase").order_by("-number").values_list("data", flat=True)[:50]
+    phases = (Phase(**data) for data in newest)
+    now = next((each for each in phases if each.name != FETCHING or is_large(each)), Phase(name="Starting"))
+    progress = f": {units.size(now.done)} of {units.size(now.total)}" if is_large(now) else ""
+    return f"{FOR_AN_ASKER.get(now.name, now.name)} on {attempt.machine}{progress}"
+
+
+def is_large(phase: Phase) -> bool:
+    return (phase.total or 0) > jobs.MOST_QUESTION_BYTES
 
 
 @asynccontextmanager

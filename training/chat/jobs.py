@@ -136,8 +136,7 @@ def make_room(owner_id: int, needs: Needs) -> str:
     if plan.placed:
         return "Finding a machine"
     if not plan.displaced:
-        reason = plan.waiting[0][1].removeprefix("Waiting for a machine: ")
-        raise NoMachine(f"No machine is free to chat: {reason}")
+        raise NoMachine(plan.waiting[0][1].replace("Waiting for a machine", "No machine is free to chat", 1))
     chats = Job.objects.filter(pk__in={slot.yielder for host in hosts for slot in host.slots})
     answering = {job.pk for job in chats if job.state == Job.State.RUNNING and open_questions(job)}
     if not (idle := place([wanted], [holding_on(host, answering) for host in hosts]).displaced):
@@ -162,6 +161,20 @@ def give_up(job: Job) -> None:
     moves.cancel(job.pk, timezone.now())
 
 
-@chore(lambda: Job.objects.filter(kind=KIND, ended_at__lt=timezone.now() - ENDED_LASTS, handled=True))
+def ended() -> QuerySet[Job]:
+    over = Job.objects.filter(kind=KIND, ended_at__lt=timezone.now() - ENDED_LASTS, handled=True)
+    return over.exclude(events_count=0)
+
+
+@chore(ended)
+@transaction.atomic
 def remove(job: Job) -> None:
-    moves.remove(job)
+    """One that has cost money stays, emptied, since its attempt counts towards its machine's cost."""
+    if not job.cost():
+        moves.remove(job)
+        return
+    files = [each.file for each in job.files.select_related("file")]
+    job.files.all().delete()
+    job.events.all().delete()
+    Job.objects.filter(pk=job.pk).update(events_count=0, latest={})
+    store.release(files)

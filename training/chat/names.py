@@ -57,7 +57,7 @@ def with_adapters(rounds: QuerySet[Round]) -> QuerySet[Round]:
 
 def listing(user: User) -> dict[str, Round]:
     """For each project that has an adapter: what is live, the bare student, and each round."""
-    found = {}
+    found: dict[str, Round] = {}
     for round in with_adapters(Round.objects.visible_to(user)).order_by("project__name", "project", "-pk"):
         name, live = project_name(round.project, user), round.project.live
         found.setdefault(f"{name}:bare", round)

@@ -14,7 +14,7 @@ from training.readers.records import BadRow, Notes
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 # Fields that would change the answer, with the values that leave it as it is. Others are ignored.
-UNSUPPORTED = {
+UNSUPPORTED: dict[str, list[object]] = {
     "n": [1],
     "logprobs": [False],
     "logit_bias": [{}],

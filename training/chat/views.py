@@ -1,6 +1,6 @@
 """The playground's page, and the routes under /v1/ that it shares with OpenAI's clients."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any
 
@@ -19,7 +19,7 @@ from webapp.accounts import address
 from webapp.accounts.auth import OWNER, SignedIn
 from webapp.accounts.models import User
 
-View = Callable[..., Awaitable[HttpResponseBase]]
+View = Callable[..., Coroutine[Any, Any, HttpResponseBase]]
 UNBUFFERED = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
 

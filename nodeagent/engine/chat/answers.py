@@ -1,7 +1,7 @@
 """One answer: its prompt, the choice of each token, and how much of its text is certain so far."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator
+from typing import Any, Literal
 
 import torch
 from jinja2 import TemplateError
@@ -38,13 +38,13 @@ class Answer:
         self.room = min(self.sampling.max_tokens, context - len(self.prompt))
         self.cached, self.cache = speaker.recall(self.prompt)
         self.ids: list[int] = []
-        self.finish = ""
+        self.finish: Literal["", "stop", "length"] = ""
         self.steps = self._steps()
 
     def usage(self) -> dict[str, Any]:
         return {"prompt_tokens": len(self.prompt), "cached_tokens": self.cached, "tokens": len(self.ids)}
 
-    def _steps(self) -> Iterator[str]:
+    def _steps(self) -> Generator[str]:
         """Each step is one pass through the model, and gives the text that it has made certain."""
         for start in range(self.cached, len(self.prompt), PROMPT_CHUNK):
             if start > self.cached:

@@ -50,8 +50,8 @@ class Chat:
     def step(self) -> bool:
         """Takes up new questions, and gives each open answer a turn. False if there was nothing to do."""
         taken = len(self.taken)
-        for path in self._waiting():
-            if not self._take(path.removeprefix(QUESTION)):
+        for key in self._waiting():
+            if not self._take(key):
                 break
         busy = bool(self.open) or len(self.taken) > taken
         self._turns()
@@ -69,9 +69,11 @@ class Chat:
             self._end(Piece(question=key, finish="failed", error=f"The chat {why} in mid-answer."))
 
     def _waiting(self) -> list[str]:
-        inputs = self.job.folder.inputs
-        new = [path for path in inputs.glob(f"{QUESTION}*") if path.name[len(QUESTION) :] not in self.taken]
-        return [path.name for path in sorted(new, key=lambda path: path.stat().st_mtime_ns)]
+        """The keys of the questions that have not been taken up, oldest first."""
+        paths = {
+            path.name.removeprefix(QUESTION): path for path in self.job.folder.inputs.glob(f"{QUESTION}*")
+        }
+        return sorted(paths.keys() - self.taken, key=lambda key: paths[key].stat().st_mtime_ns)
 
     def _take(self, key: str) -> bool:
         """False if this question, and so those after it, must wait."""
@@ -126,5 +128,6 @@ class Chat:
         return (self.job.folder.inputs / f"{GONE}{key}").exists()
 
     def _end(self, piece: Piece) -> None:
-        self.open.pop(piece.question, None)
+        if answer := self.open.pop(piece.question, None):
+            answer.steps.close()  # or its keys and values would wait for the garbage collector
         self.job.emit(piece)

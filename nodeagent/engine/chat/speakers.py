@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from inspect import signature
 from pathlib import Path
@@ -28,7 +29,7 @@ class Speaker:
     model: Any
     layers: Layers = field(default_factory=dict)
     own: Layers = field(default_factory=dict)
-    remembered: tuple[list[int], Any] | None = None  # the last conversation, with its keys and values
+    remembered: tuple[Sequence[int], Any] = ((), None)  # the last conversation, with its keys and values
 
     def __enter__(self) -> None:
         install(self.layers)
@@ -46,7 +47,7 @@ class Speaker:
 
     def recall(self, prompt: list[int]) -> tuple[int, Any]:
         """A cache, and how much of `prompt` it holds: the system prompt, or all the turns before this."""
-        (ids, cache), self.remembered = self.remembered or ([], None), None
+        (ids, cache), self.remembered = self.remembered, ((), None)
         most = min(len(ids), len(prompt) - 1)
         if not (known := next((n for n in range(most) if ids[n] != prompt[n]), most)):
             return 0, DynamicCache(config=self.model.config)

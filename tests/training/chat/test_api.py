@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from machines import chores
 from machines.jobs import moves
-from machines.models import Attempt, Job, StoredFile
+from machines.models import Attempt, Job, Machine, StoredFile
 from nodeagent.protocol.chat import GONE, QUESTION
 from nodeagent.protocol.events import Loaded, Phase, Piece
 from tests.support.stand_in import StandIn, gpu
@@ -156,6 +156,7 @@ def test_a_stream_says_what_it_waits_for_and_then_equals_the_whole_answer(owner,
     streamed = Asker(owner, name, stream=True, stream_options={"include_usage": True}, **how)
     assert box.question()["must_call"] == "add"
     box.send(Phase(name="Fetching\ndata: the student", done=2**20, total=2**22, unit="bytes"))
+    box.send(Phase(name="Fetching the data", done=90, total=90, unit="bytes"))
     until(lambda: "\n: Fetching data: the student on box: 1.0 MiB of 4.0 MiB\n" in streamed.text)
     box.say("So", finish="")
     until(lambda: '"So"' in streamed.text)
@@ -259,10 +260,10 @@ def test_it_gives_way_to_a_round_and_the_question_that_it_had_not_taken_up_hears
     asker = Asker(owner, name)
     box.question()
     queued = owner.train(no_exam=True)
-    assert box.beat().assignments[0].snapshot == "displaced"
+    until(lambda: box.beat().assignments[0].snapshot == "displaced")
     box.report("snapshot", cause="displaced")
     until(lambda: chats().count() == 2)
-    assert box.take().job == queued.job
+    assert until(box.take).job == queued.job
     assert asker.error()["message"] == "No machine is free to chat: box is busy."
     assert not jobs.unfinished()
 
@@ -320,9 +321,11 @@ def test_a_job_that_goes_wrong_gives_its_reason(owner, box, name, outcome, statu
     assert (asker.error()["message"], asker.status) == ("No tokenizer.", status)
 
 
-def test_the_machine_hears_of_an_asker_who_has_gone_and_an_ended_job_leaves_nothing(
-    owner, box, name, round, monkeypatch
+@pytest.mark.parametrize("price", [None, 2])
+def test_the_machine_hears_of_an_asker_who_has_gone_and_an_ended_job_leaves_only_its_cost(
+    owner, box, name, price, monkeypatch
 ):
+    Machine.objects.update(price=price)
     monkeypatch.setattr(jobs, "MOST_OPEN", 1)
     files, asker = set(StoredFile.objects.all()), Asker(owner, name)
     box.question()
@@ -333,7 +336,17 @@ def test_the_machine_hears_of_an_asker_who_has_gone_and_an_ended_job_leaves_noth
     chores.find_missed()
     assert chats().update(ended_at=timezone.now() - jobs.ENDED_LASTS) == 1
     chores.find_missed()
-    assert not chats() and set(StoredFile.objects.all()) == files
+    assert set(StoredFile.objects.all()) == files and not jobs.ended()
+    left = [(job.cost() > 0, job.latest, job.events.count()) for job in chats()]
+    assert left == ([(True, {}, 0)] if price else [])
+
+
+def test_questions_that_come_together_share_one_job_and_get_their_own_answers(owner, box, name):
+    askers = [Asker(owner, name, messages=[{"role": "user", "content": str(n)}]) for n in range(4)]
+    for _ in askers:
+        box.say(box.question()["messages"][-1]["content"])
+    assert [asker.json()["choices"][0]["message"]["content"] for asker in askers] == ["0", "1", "2", "3"]
+    assert chats().count() == 1
 
 
 def test_a_piece_wakes_its_asker(owner, box, name, monkeypatch):
