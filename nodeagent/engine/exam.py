@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from nodeagent.engine import devices, memory, precision, rendering, students
+from nodeagent.engine import devices, fetching, memory, precision, rendering, students
 from nodeagent.engine.decoding.attention import Unsupported
 from nodeagent.engine.decoding.fast import FastDecoder
 from nodeagent.engine.decoding.plain import Decoder, Reading
-from nodeagent.engine.job import Ending, Job
+from nodeagent.engine.job import Ending, Job, ran_out
 from nodeagent.engine.sitting import Question, Sitting
 from nodeagent.protocol import adapter
 from nodeagent.protocol.messages import Result
@@ -24,7 +24,7 @@ OUT_OF_MEMORY = (
 def sit(job: Job, spec: ExamSpec) -> Result:
     device = devices.claim(job.task.device)
     archive = job.folder.inputs / ADAPTER if (job.folder.inputs / ADAPTER).exists() else None
-    folder, revision = students.locate(job, spec.student, weights=not (archive and adapter.is_model(archive)))
+    folder, revision = fetching.locate(job, spec.student, weights=not (archive and adapter.is_model(archive)))
     renderer = rendering.for_student(folder)
     model = students.ready(job, folder, revision, device, archive, spec.method, spec.precision)
     vocabulary = model.get_input_embeddings().num_embeddings
@@ -65,9 +65,9 @@ class Sitter:
                 raise Unsupported("its positions depend on the longest row of a batch")
             self.decoder.check()
         except Exception as error:  # a model that is built another way may fail in any way
-            if memory.ran_out(error) or isinstance(error, Ending | OSError):
+            if ran_out(error) or isinstance(error, Ending | OSError):
                 raise
-            reason = students.first_line(error) or type(error).__name__
+            reason = fetching.first_line(error) or type(error).__name__
             self.job.log(f"This student answers the plain way, which is slower, because {reason}.")
             self.decoder = Decoder(self.model, self.sitting, self.decoder.pass_tokens, alone)
 

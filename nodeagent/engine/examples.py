@@ -89,6 +89,7 @@ class Encoder:
             tick()
             self.watch_for_special(row)
             for example in self._from_row(row):
+                self.require_known(example)
                 self.tokens += sum(map(len, example))
                 self.trained_tokens += sum(int(sequence.trained.sum()) for sequence in example)
                 self.longest = max(self.longest, *map(len, example))
@@ -134,6 +135,14 @@ class Encoder:
                 f"{self.vocabulary:,} tokens: it was tokenised for another model."
             )
         return row["input_ids"]
+
+    def require_known(self, sequences: list[Sequence]) -> None:
+        highest = max((sequence.ids.max() for sequence in sequences), default=0)
+        if highest >= self.vocabulary:
+            raise Refusal(
+                f"The student's tokenizer gives token id {highest}, but its model has only "
+                f"{self.vocabulary:,} tokens. Raise vocab_size in its config.json, or use its own tokenizer."
+            )
 
     def _conversation(self, messages: list[Message], tools: Tools) -> list[Sequence]:
         sequences: list[Sequence] = []

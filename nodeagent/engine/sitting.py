@@ -39,6 +39,7 @@ class Sitting:
         self._encoder = Encoder(renderer, spec.system, context, vocabulary)
         with (job.folder.inputs / EXAM_ROWS).open("rb") as file:
             self.questions = [self._question(index, row) for index, row in enumerate(load_lines(file))]
+        self._encoder.require_known([each for question in self.questions for each in question.reference])
         for note in self._encoder.notes("exam rows"):
             job.log(note)
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from nodeagent.engine import devices, students
+from nodeagent.engine import devices, fetching, students
 from nodeagent.engine.exam import Sitter
 from nodeagent.engine.job import Job
 from nodeagent.engine.rendering import Renderer
@@ -111,7 +111,7 @@ def main():
     clock = time.process_time if options.cpu_time else time.perf_counter
     with tempfile.TemporaryDirectory() as root:
         job, spec, intents = prepare(Path(root), options)
-        folder, revision = students.locate(job, spec.student)
+        folder, revision = fetching.locate(job, spec.student)
         renderer = Renderer(folder)
         model = students.ready(job, folder, revision, devices.claim(options.device), options.adapter)
         shape = students.context_length(model), model.get_input_embeddings().num_embeddings

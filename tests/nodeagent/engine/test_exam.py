@@ -82,6 +82,12 @@ def test_a_student_with_no_tokenizer_is_weighed_on_token_ids_and_refuses_text(jo
         assert "has no tokenizer" in jobs.sit([row], student=folder).result.detail
 
 
+def test_a_tokenizer_that_is_larger_than_its_model_is_refused(jobs, student):
+    folder = student(vocab_size=200)
+    for run in (jobs.sit([question("a", "b")], student=folder), jobs.train([{"text": "a"}], student=folder)):
+        assert "token id 257, but its model has only 200 tokens" in run.result.detail
+
+
 def test_an_exam_with_no_row_that_fits_ends_with_nothing_answered(jobs):
     assert [(a.text, a.stopped) for a in jobs.sit([question("x" * 600, "b")]).answers] == [("", False)]
 
