@@ -23,7 +23,6 @@ class DestinationForm(forms.ModelForm):
         help_text="Such as ntfys://ntfy.sh/TOPIC, or a Slack or Discord webhook's own URL. "
         "It is stored encrypted, and never shown again.",
     )
-    field_order = ["url"]
 
     class Meta:
         model = Destination
