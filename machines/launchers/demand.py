@@ -94,6 +94,10 @@ def decide(job: Job, now: datetime) -> Decision:
     if launches and not launches[0].ended_at:
         return Decision(waits=progress(launches[0], wish))
     require_fit(Needs(**job.needs), wish)
+    try:
+        wishes.public_address()
+    except Refusal as refusal:  # it had one when the round was made, and a tunnel takes a while to come back
+        return Decision(waits=str(refusal))
     wishes.require_means(job.owner_id, wish)
     wanted = min(seconds_wanted(job, wish), seconds_affordable(job, wish, now))
     if (again := next_try([each for each in launches if not each.heeded])) and again > now:

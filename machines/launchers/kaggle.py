@@ -39,13 +39,14 @@ class Kaggle(Launcher):
             raise (Declined if status in (409, 429) else Refusal)(f"Kaggle refused: {words(status, answer)}")
         if answer.get("error"):  # such as a spent quota, or too many runs at once
             raise Declined(f"Kaggle refused: {answer['error']}")
-        return slug
+        # Kaggle may file it elsewhere than it was asked to, and then says so only here.
+        filed = re.search(r"[\w.-]{1,50}/[\w-]{1,49}$", str(answer.get("ref", "")))
+        return filed[0] if filed else slug
 
     def look(self, name: str, handle: str) -> Sighting:
         handle = handle or f"{self.credentials['username']}/{name}"
-        status, answer = self._post(
-            "GetKernelSessionStatus", {"userName": handle.partition("/")[0], "kernelSlug": name}
-        )
+        username, _, slug = handle.partition("/")
+        status, answer = self._post("GetKernelSessionStatus", {"userName": username, "kernelSlug": slug})
         if status in (403, 404):  # a private script that is absent looks like one that is forbidden
             return Sighting("missing")
         if status != 200:

@@ -31,7 +31,7 @@ class Budget(models.Model):
     prices = models.JSONField(default=dict)  # from PLATFORM:GPU to the price of an hour
 
     def __str__(self) -> str:
-        return f"{self.hours:g} hours a day"
+        return f"{self.hours:g} hours"
 
     @classmethod
     def of(cls, owner_id: int) -> "Budget":

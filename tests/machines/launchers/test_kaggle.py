@@ -50,6 +50,11 @@ def answering(monkeypatch, status, **content):
     return kaggle.Kaggle({"username": "ada", "token": "t"})
 
 
+def test_a_script_is_looked_for_where_kaggle_filed_it(monkeypatch):
+    assert answering(monkeypatch, 200, json={"ref": "/code/ada-l/other"}).start(ORDER) == "ada-l/other"
+    assert answering(monkeypatch, 200, json={}).start(ORDER) == "ada/roundhouse-1"
+
+
 @pytest.mark.parametrize("status", KernelWorkerStatus)
 def test_each_status_is_read_as_the_sdk_writes_it(monkeypatch, status):
     kind = types.ApiGetKernelSessionStatusResponse

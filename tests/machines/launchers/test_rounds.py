@@ -6,6 +6,7 @@ from machines.jobs import moves
 from machines.launchers import costs, launching
 from machines.models import Launch
 from tests.support.stand_in import StandIn, gpu
+from webapp.accounts.models import Hub
 
 
 def running(world, **options):
@@ -199,3 +200,14 @@ def test_a_round_waits_for_the_daily_cap_and_says_so(world):
     world.owner.api("POST", f"launches/{held.pk}/stop")
     world.wait()
     assert world.newest().job == round.job
+
+
+def test_a_round_waits_while_the_hub_s_tunnel_comes_back(world):
+    round = world.owner.train(launch="modal", hours=1, no_exam=True)
+    Hub.set(public_url="")
+    world.wait()
+    shown = world.owner.round(round)
+    assert shown["state"] == "queued" and "no public URL" in shown["reason"] and not Launch.objects.exists()
+    Hub.set(tunnel_url="https://new.invalid")
+    world.wait()
+    assert "https://new.invalid/join/" in world.platform.runs[0].program
