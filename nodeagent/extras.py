@@ -33,9 +33,9 @@ def ensure(spec: dict[str, Any], log: Callable[[str], None]) -> None:
         log(f"Installing {name} into {sys.prefix}.")
         if not version("pip"):
             run(name, ["ensurepip"], log)
-        # Naming the torch that is here keeps pip from fetching another.
-        wanted = [f"{name}>={oldest}", f"torch=={version('torch')}"]
-        run(name, ["pip", "install", "--no-input", "--no-user", "--disable-pip-version-check", *wanted], log)
+        # It needs only torch, NumPy and packaging, and pip must not fetch another torch.
+        options = ["--no-deps", "--no-input", "--no-user", "--disable-pip-version-check"]
+        run(name, ["pip", "install", *options, f"{name}>={oldest}"], log)
         log(f"Installed {name} {version(name)}.")
 
 

@@ -50,6 +50,7 @@ def main() -> None:
         if job.task.spec.kind == "export" or getattr(job.task.spec, "runtime", "") == "llama.cpp":
             # transformers imports torch wherever it finds it, which costs these jobs 4 s and 300 MB.
             sys.modules["torch"] = None  # type: ignore[assignment]
+            os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or the log says that torch is missing
         job.run()
     sys.stdout.flush()
     os._exit(0)  # all is on disk, and taking torch apart costs seconds

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from nodeagent.engine import lean
@@ -21,7 +22,9 @@ from nodeagent.engine.prefix_tree import Tree
 
 NAME = "prefix_tree"
 # Queries in a block. A smaller one computes less that is masked, and a GPU needs much work for each call.
-CPU_BLOCK, GPU_BLOCK = 96, 1024
+CPU_BLOCK, GPU_BLOCK = 96, 512
+# Not cuDNN's, which builds a plan for each new shape, and every block has a new one.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 UNSUPPORTED = ("s_aux", "position_bias")  # attention sinks, and biases by position
 
 
@@ -167,7 +170,8 @@ def installed(model: Any) -> Iterator[None]:
     config = model.get_decoder().config
     before, config._attn_implementation = config._attn_implementation, NAME
     try:
-        yield
+        with sdpa_kernel(KERNELS):
+            yield
     finally:
         config._attn_implementation = before
 

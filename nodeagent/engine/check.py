@@ -55,6 +55,7 @@ def compare(model: Any, sequences: list[Sequence]) -> tuple[float, list[int | No
     watched = list(islice((p for p in model.parameters() if p.requires_grad), COMPARED))
     plain = token_losses(model, sequences)
     expected = torch.autograd.grad(plain.sum(), watched, materialize_grads=True)
+    model.zero_grad()
     tree = fast.Pass(model, sequences)
     errors = [relative([tree.losses(1.0)], [plain.detach()])]
     errors.append(relative([torch.zeros_like(p) if p.grad is None else p.grad for p in watched], [*expected]))

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from nodeagent.engine import devices, fast, lora
+from nodeagent.engine import devices, lora
 from nodeagent.engine.examples import Sequence
+from nodeagent.engine.passes import padded_losses
 from nodeagent.protocol.messages import DeviceInfo, Inventory
 
 
@@ -53,7 +54,7 @@ def train_once(key: str) -> None:
         vocab_size=32, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
     )
     model = lora.attach(LlamaForCausalLM(config).to(device, devices.weights_dtype(device)), rank=2)
-    fast.losses(model, [Sequence.of([1, 2, 3], [4, 5]), Sequence.of([1, 2], [6, 7])], 1.0)
+    padded_losses(model, [Sequence.of([1, 2, 3], [4, 5])], 1.0)
     norm = torch.nn.utils.clip_grad_norm_(lora.parameters(model).values(), 1.0).item()
     if not 0 < norm < math.inf:
         raise RuntimeError(f"the gradient norm on {key} is {norm}")

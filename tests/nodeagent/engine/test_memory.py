@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
+from transformers import Qwen2Config
 
-from nodeagent.engine import memory, students
+from nodeagent.engine import devices, memory, students
 from tests.nodeagent.engine.jobs import chat, question, stop_at
 
 ROWS = [chat("abcdefghijkl"[n] * (60 + n), f"{n}") for n in range(12)]  # with no beginning to share
@@ -101,6 +104,26 @@ def test_with_nothing_left_to_save_a_job_fails_for_memory(jobs, room):
 def test_running_out_while_loading_is_worth_another_attempt(jobs, monkeypatch):
     monkeypatch.setattr(students, "load", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert jobs.train().ending == ("crashed", "memory")
+
+
+def test_on_other_hardware_the_passes_are_sized_again(jobs, room, monkeypatch):
+    room(50)
+    first = jobs.train(ROWS, batch_size=12, watch=stop_at(1))
+    room(10**6)
+    monkeypatch.setattr(devices, "name", lambda _: "a larger card")
+    progress = jobs.train(ROWS, batch_size=12, resume=first, watch=stop_at(2)).checkpoint[0].progress
+    assert first.checkpoint[0].progress.recompute
+    assert (progress.pass_tokens, progress.recompute) == (1024, False)
+
+
+def test_a_cards_passes_grow_with_its_free_memory(monkeypatch):
+    shape = Qwen2Config(hidden_size=896, intermediate_size=4864, num_hidden_layers=24)
+    model = Mock(device=torch.device("cuda"), dtype=torch.bfloat16, config=shape, parameters=list)
+    budgets = []
+    for gib in (1, 4, 14, 78):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, gib=gib: (gib * 2**30, 0))
+        budgets.append(memory.pass_tokens(model, longest=300))
+    assert budgets == [300, 1792, 8448, 16_384]
 
 
 def test_other_errors_are_not_retried():

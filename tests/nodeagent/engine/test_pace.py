@@ -1,7 +1,7 @@
 import pytest
 
 from nodeagent.engine import job, learner, train
-from nodeagent.engine.pace import Pace
+from nodeagent.engine.pace import Forecast, Pace
 from tests.nodeagent.engine.jobs import SUMS, stop_at
 
 
@@ -39,6 +39,23 @@ def paced(*seconds):
 def test_the_first_steps_warming_up_is_forgotten():
     assert (paced(60).step_seconds, paced(60, 1, 3).step_seconds) == (60, 2)
     assert paced(60, 1, 3).tokens_per_second == 50
+
+
+def test_the_forecast_goes_by_tokens_after_three_steps_and_comes_once():
+    forecast, said = Forecast(step_tokens=300), []
+    for seconds in (9, 1, 1, 1, 1):
+        said.append(forecast.step_seconds(100, seconds))
+        forecast.end_step(seconds)
+    assert said == [None, None, None, pytest.approx(3), None]
+
+
+def test_a_slow_machine_gets_its_forecast_within_the_first_step():
+    assert Forecast(step_tokens=16_000).step_seconds(1000, 25) == pytest.approx(400)
+
+
+def test_a_round_says_early_how_long_it_will_take(jobs, clock):
+    run = jobs.train(SUMS[:4], max_steps=362, watch=stop_at(3))
+    assert "At this pace, 360 steps take about 1 h 0 min on this CPU." in run.text
 
 
 def test_a_schedule_is_shortened_only_once_speed_is_known_and_time_is_short():

@@ -1,12 +1,15 @@
 """Two processes against one: through gloo, or NCCL where there are two GPUs."""
 
 import signal
+from multiprocessing import Pipe
 
 import psutil
 import pytest
 import torch
 
 from nodeagent.engine import prefix_tree, ranks
+from nodeagent.engine.train import Training
+from nodeagent.protocol.errors import Refusal
 from tests.nodeagent.engine.jobs import SUMS, Jobs, stop_at
 
 ONE = {"device": "cuda:0" if torch.cuda.device_count() > 1 else "cpu", "precision": "fp32"}
@@ -55,6 +58,24 @@ def test_a_rank_that_dies_ends_the_job_and_leaves_the_last_checkpoint(jobs):
 
 def test_a_refusal_on_the_first_rank_ends_the_others(jobs):
     assert (jobs.train([], **TWO).ending, followers()) == (("failed", "refused"), [])
+
+
+def test_a_rank_that_is_short_of_memory_has_all_of_them_try_again_with_less(jobs):
+    job, (ours, theirs) = jobs.training(), Pipe()
+    learner = Training(job, job.task.spec).learner
+    learner.ranks.followers.append(ranks.Follower("cpu", None, ours))
+    for answer in (MemoryError, 0.0):
+        theirs.send(answer)
+    learner.measure(jobs.sequences(SUMS))
+    first, second = theirs.recv(), theirs.recv()
+    assert (first.pass_tokens, second.pass_tokens) == (512, 256)
+    assert ranks.attempt(torch.empty, 2**58) is MemoryError
+
+
+def test_gpus_that_would_compute_in_different_types_are_refused(jobs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7 + device.index, 0))
+    with pytest.raises(Refusal, match="Only some of these GPUs have bf16"):
+        ranks.Ranks(jobs.training(device="cuda:0", more_devices=["cuda:1"])).load(jobs.student, "", "auto")
 
 
 def test_transfers_hold_every_tensor_once(monkeypatch):

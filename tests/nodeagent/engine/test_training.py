@@ -113,6 +113,15 @@ def test_an_adapter_that_does_not_match_is_refused(jobs, student, other):
         assert not list(run.folder.outputs.iterdir())
 
 
+def test_an_adapter_that_arrived_in_part_is_refused_and_nothing_trains_from_bare(jobs):
+    run = jobs.train(adapter=jobs.train(max_steps=1).output()[:5000])
+    assert (run.ending, run.losses) == (("failed", "refused"), [])
+
+
+def test_the_family_is_reported_on_loading(jobs, student):
+    assert jobs.train(student=student("gpt2"), max_steps=1).events("loaded")[0].family == "gpt2"
+
+
 def test_the_seed_decides_the_adapter(jobs):
     assert jobs.train(seed=1).output() == jobs.train(seed=1).output() != jobs.train(seed=2).output()
 
