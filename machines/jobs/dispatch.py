@@ -39,11 +39,6 @@ def place_jobs() -> None:
             wake.owner(job.owner_id)
 
 
-def prospect(owner_id: int, needs: Needs) -> tuple[str, str] | None:
-    """Why a job with these needs would wait, as a cause and a sentence; nothing if a machine is free."""
-    return place([Waiting(0, owner_id, needs)], hosts([owner_id])).waiting.get(0)
-
-
 def as_waiting(job: Job) -> Waiting:
     troubled = [a for a in job.attempts.all() if a.outcome == "crashed" or a.cause in ("disk", "memory")]
     return Waiting(
@@ -102,4 +97,5 @@ def as_slot(device: Device) -> Slot:
         total_mib=device.total_mib - device.keep_free_mib,
         busy=bool(job),
         yielder=job.pk if job and job.needs.get("yields") else None,
+        brief=bool(job and (job.needs.get("prefers_cpu") or job.state != Job.State.RUNNING)),
     )

@@ -56,6 +56,7 @@ class Slot:
     total_mib: int
     busy: bool = False
     yielder: int | None = None  # the job on it, if that gives way
+    brief: bool = False  # what is on it has ended, or is an export or its proof
 
 
 @dataclass(frozen=True)

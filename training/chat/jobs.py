@@ -127,7 +127,8 @@ def start(round: Round) -> Job:
 
 
 def make_room(owner_id: int, needs: Needs) -> str:
-    """Says what a chat job must wait for. That is only ever another chat, which gives way once it is idle."""
+    """Says what a chat job must wait for. That is only ever brief work, such as the export that follows
+    a promotion, or another chat, which gives way once it is idle."""
     hosts, wanted = (
         dispatch.hosts([owner_id]),
         Waiting(0, owner_id, needs.model_copy(update={"yields": False})),
@@ -136,6 +137,8 @@ def make_room(owner_id: int, needs: Needs) -> str:
     if plan.placed:
         return "Finding a machine"
     if not plan.displaced:
+        if place([wanted], [after_brief_work(host) for host in hosts]).placed:
+            return "Waiting for the machine to finish a short job"
         raise NoMachine(plan.waiting[0][1].replace("Waiting for a machine", "No machine is free to chat", 1))
     chats = Job.objects.filter(pk__in={slot.yielder for host in hosts for slot in host.slots})
     answering = {job.pk for job in chats if job.state == Job.State.RUNNING and open_questions(job)}
@@ -144,6 +147,13 @@ def make_room(owner_id: int, needs: Needs) -> str:
     for pk in idle:
         moves.stop(pk, "displaced", timezone.now())
     return "Unloading another student"
+
+
+def after_brief_work(host: Host) -> Host:
+    slots = (
+        replace(slot, busy=False, free_mib=slot.total_mib) if slot.brief else slot for slot in host.slots
+    )
+    return replace(host, slots=tuple(slots))
 
 
 def holding_on(host: Host, jobs: set[int]) -> Host:

@@ -256,6 +256,16 @@ def test_with_no_machine_free_it_says_so_at_once(owner, box, name):
     assert asker.status == 503 and not chats() and not StoredFile.objects.filter(name__startswith=QUESTION)
 
 
+def test_a_question_waits_for_the_export_that_a_promotion_queues(owner, staff, box, name):
+    staff.api("POST", f"rounds/{name.rpartition(':')[2]}/promote", {"override": True, "reason": "To chat."})
+    assert box.take().job.kind == "export"
+    asker = Asker(owner, "colours", stream=True)
+    until(lambda: "a short job" in asker.text)
+    box.finish_export()
+    box.answer("red")
+    assert '"red"' in asker.wait().text
+
+
 def test_it_gives_way_to_a_round_and_the_question_that_it_had_not_taken_up_hears_why(owner, box, name):
     asker = Asker(owner, name)
     box.question()
