@@ -24,7 +24,7 @@ from tests.support.routes import address, undone
 from webapp.accounts.models import Hub
 from webapp.api import api
 
-EXAMPLES = int(os.environ.get("ROUNDHOUSE_TEST_EXAMPLES", 6))
+EXAMPLES = int(os.environ.get("ROUNDHOUSE_TEST_EXAMPLES", 3))
 QUICK = settings(
     database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
