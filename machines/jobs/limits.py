@@ -5,6 +5,7 @@ from datetime import datetime
 
 from django.conf import settings
 
+from machines.launchers.costs import beyond_attempts
 from machines.models import Attempt, Job, Machine
 from nodeagent.protocol.messages import Assignment, Cause
 
@@ -21,8 +22,12 @@ def snapshot_seconds(job: Job) -> float:
 
 
 def seconds_affordable(attempt: Attempt, now: datetime) -> float:
-    left = attempt.job.cost_left(now)
-    return math.inf if left is None or not attempt.price else left / attempt.price * 3600
+    job = attempt.job
+    if (left := job.cost_left(now)) is None or not attempt.price:
+        return math.inf
+    if job.needs.get("launch") and not attempt.machine.launched_for:  # a launch has its own time limit
+        left -= beyond_attempts(job.pk)
+    return left / attempt.price * 3600
 
 
 def snapshot_in(attempt: Attempt, now: datetime) -> tuple[float, Cause] | None:

@@ -4,8 +4,9 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from machines.jobs import leases
-from machines.models import Attempt, Machine
+from machines.fleet import joining
+from machines.jobs import leases, moves
+from machines.models import Attempt, Launch, Machine
 from nodeagent.protocol.events import Step
 from tests.support.stand_in import StandIn
 
@@ -72,6 +73,22 @@ def test_a_snapshot_is_asked_for_in_time_and_the_machine_knows_when(owner, box):
     owner.api("POST", f"rounds/{round.pk}/resume", {"max_cost": 3})
     box.take()
     assert box.api("GET", "node/attempt")["snapshot_in"][0] == pytest.approx(2000, abs=30)
+
+
+def test_what_a_launch_spent_on_starting_counts_against_the_cap_on_the_next_machine(owner, box):
+    round, now = owner.train(max_cost=1), timezone.now()
+    box.take()
+    moves.change_needs(round.job_id, launch="modal:T4")
+    times = {
+        "look_at": now,
+        "began_at": now - timedelta(seconds=400),
+        "ended_at": now,
+        "seconds_allowed": 900,
+    }
+    code = joining.mint(owner.user)[0]
+    Launch.objects.create(owner=owner.user, code=code, job=round.job, price=3.6, state="ended", **times)
+    assert owner.round(round)["cost"] == pytest.approx(0.4, abs=0.02)
+    assert box.api("GET", "node/attempt")["snapshot_in"][0] == pytest.approx(540, abs=20)
 
 
 def test_a_snapshot_that_takes_too_long_is_cut_off_under_the_cap(owner, box):

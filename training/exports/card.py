@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -31,8 +31,9 @@ def plain(text: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(str(text).split()))
 
 
-def table(headings: list[str], rows: list[list[object]]) -> Iterator[str]:
-    yield from (f"| {' | '.join(map(plain, row))} |" for row in [headings, ["---"] * len(headings), *rows])
+def table(headings: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    for row in (headings, ["---"] * len(headings), *rows):
+        yield f"| {' | '.join(map(plain, row))} |"
 
 
 def opening(round: Round) -> Iterator[str]:

@@ -28,10 +28,8 @@ PAGE_ROWS = 50
 def projects_page(request: SignedIn) -> HttpResponse:
     user = request.user
     projects = Project.objects.visible_to(user).select_related("owner", "exam", "live__round__adapter")
-    projects = projects.annotate(
-        newest_round=Subquery(Round.objects.filter(project=OuterRef("pk")).values("pk")[:1])
-    )
-    page = Paginator(projects, PAGE_ROWS).get_page(request.GET.get("page"))
+    last = Subquery(Round.objects.filter(project=OuterRef("pk")).values("pk")[:1])
+    page = Paginator(projects.annotate(newest_round=last), PAGE_ROWS).get_page(request.GET.get("page"))
     rounds, shown = Round.objects.visible_to(user), list(page)
     newest_ids = [project.newest_round for project in shown]
     newest = Round.objects.with_status().in_bulk(newest_ids)

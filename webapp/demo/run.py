@@ -6,8 +6,9 @@ from django.urls import reverse
 from sesame.utils import get_query_string
 
 from machines.files import store
+from nodeagent import login
 from webapp.accounts.models import ApiToken, User
-from webapp.cli import datasets, session
+from webapp.cli import datasets
 from webapp.cli.following import describe_round, follow_round
 from webapp.cli.output import note, show
 from webapp.demo import sample
@@ -20,7 +21,7 @@ RECIPE = {"max_steps": 40, "batch_size": 8, "lr": 5e-4, "validation_rows": 16, "
 def demonstrate(serving: Serving, exit_after: bool, as_json: bool) -> int | None:
     user = User.ensure("demo", staff=True)
     user.tokens.filter(name="demo").delete()
-    client = session.connect(serving.url, ApiToken.mint(user, "demo"))
+    client = login.connect(serving.url, ApiToken.mint(user, "demo"))
     node = serving.join_own_computer(user)
 
     with store.scratch() as folder:
