@@ -1,6 +1,7 @@
 """Tells sockets that something changed. A wake-up carries nothing and may be lost: they read the database."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from channels.layers import get_channel_layer
 from django.db import transaction
@@ -33,6 +34,12 @@ def send(groups: Iterable[str], kind: str = "wake") -> None:
     """After the commit, from any thread of any process. `kind` names the method of the sockets."""
     if (layer := get_channel_layer()) and (names := list(groups)):
         transaction.on_commit(lambda: layer.announce(names, {"type": kind}), robust=True)  # type: ignore[attr-defined]
+
+
+def is_watched(job_id: int) -> bool:
+    """Whether a page or a chat follows the job now, in any process."""
+    layer: Any = get_channel_layer()
+    return layer.has_listeners(group("job", job_id))
 
 
 def missed(name: str) -> dict[str, str]:

@@ -30,6 +30,7 @@ class Connection:
     token: str
     uid: str = field(default_factory=lambda: uuid4().hex)
     instance: str = ""
+    job: int = 0  # of its newest routine batch of events
 
     @cached_property
     def digest(self) -> str:

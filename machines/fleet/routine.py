@@ -51,6 +51,7 @@ def take_events(batches: list[tuple[Connection, Events]], now: datetime) -> list
         if attempt and attempt.state == moves.LIVE and sender.is_of(attempt.digest, attempt.instance):
             entries.add(attempt, batch.first, batch.events)
             renewed.append(attempt.pk)
+            sender.job = attempt.job_id
             acks.append(Ack(attempt=attempt.pk, stored=attempt.events_count))
         else:
             acks.append(None)

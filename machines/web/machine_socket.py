@@ -1,12 +1,15 @@
 """The socket that each machine keeps open."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from channels.db import database_sync_to_async
+from django.conf import settings
 from django.utils import timezone
 from pydantic import BaseModel, ValidationError
 
@@ -15,14 +18,41 @@ from machines.chores import OUTAGES
 from machines.fleet.presence import Connection, Dismissal
 from machines.web.intake import intake
 from machines.web.page_socket import Socket
-from nodeagent.protocol.messages import FROM_MACHINE, Dismissed, Heartbeat
+from nodeagent.protocol.messages import FROM_MACHINE, Dismissed, Events, Heartbeat
 
 logger = logging.getLogger(__name__)
 NOT_UNDERSTOOD, TRY_AGAIN = 4400, 4503
+UNWATCHED_BATCHES = 1000  # a second, from all of a process's machines together
+T = TypeVar("T")
+# Not the thread that pages' sockets share, which hundreds of machines that come back at once would fill.
+THREADS = ThreadPoolExecutor(4 if settings.DATABASE_URL else 1, "machines")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    return await database_sync_to_async(work, thread_sensitive=False, executor=THREADS)()
+
+
+def ack_delay(batch: Events, job: int, machines: int) -> float:
+    """A message costs the hub many times what an event in it does, and a machine sends its next batch only
+    after the acknowledgement. So in a crowd, that waits a little, unless somebody watches the job or the
+    machine is catching up. The events themselves are committed at once."""
+    if machines < 50 or len(batch.events) >= 100 or wake.is_watched(job):
+        return 0
+    return min(1, machines / UNWATCHED_BATCHES)
 
 
 class MachineSocket(Socket):
+    open = 0  # in this process
     closing = False
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.delayed: set[asyncio.Task[None]] = set()
+        MachineSocket.open += 1
+        try:
+            await super().__call__(*args, **kwargs)
+        finally:
+            MachineSocket.open -= 1
+            self.closing = True
 
     async def dispatch(self, message: dict[str, Any]) -> None:
         if self.closing and message["type"] != "websocket.disconnect":
@@ -40,7 +70,7 @@ class MachineSocket(Socket):
         self.connection = Connection(self.header(b"authorization").removeprefix("Bearer "))
         # Even a stranger is accepted, to be told why: a bare 403 could as well have come from a proxy.
         await self.accept()
-        machine = await database_sync_to_async(self.connection.machine)()
+        machine = await in_thread(self.connection.machine)
         await self.listen(wake.group("machine", machine.pk))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **_: Any) -> None:
@@ -50,7 +80,11 @@ class MachineSocket(Socket):
             await self.hang_up(NOT_UNDERSTOOD)
             return
         if reply := await intake.take((self.connection, message)):
-            await self.send(reply.model_dump_json())
+            if isinstance(message, Events) and (delay := ack_delay(message, self.connection.job, self.open)):
+                self.delayed.add(task := asyncio.create_task(self.send_after(delay, reply)))
+                task.add_done_callback(self.delayed.discard)
+            else:
+                await self.send(reply.model_dump_json())
         elif isinstance(message, Heartbeat):
             await self.answer(partial(self.connection.heartbeat, message, timezone.now()))
         else:
@@ -61,11 +95,16 @@ class MachineSocket(Socket):
 
     async def disconnect(self, code: int) -> None:
         with suppress(*OUTAGES):  # its silence will show that it has gone
-            await database_sync_to_async(self.connection.close)()
+            await in_thread(self.connection.close)
 
     async def answer(self, work: Callable[[], BaseModel]) -> None:
-        reply = await database_sync_to_async(work)()
+        reply = await in_thread(work)
         await self.send(reply.model_dump_json())
+
+    async def send_after(self, seconds: float, reply: BaseModel) -> None:
+        await asyncio.sleep(seconds)
+        if not self.closing:
+            await self.send(reply.model_dump_json())
 
     async def hang_up(self, code: int) -> None:
         self.closing = True

@@ -169,9 +169,9 @@ async def run(hub, machines, round_id, seconds):
         )
     async with asyncio.TaskGroup() as tasks:
         beside = [tasks.create_task(keep_beating(machines))]
-        beside.append(tasks.create_task(watch(hub.url, round_id, cookie, seen)))
         await until(lambda: all(machine.attempt for machine in machines), "every machine to have a job")
         print(f"{len(machines)} machines connected and had a job each after {time.monotonic() - start:.1f} s")
+        beside.append(tasks.create_task(watch(hub.url, round_id, cookie, seen)))
         await asyncio.sleep(2)
         spent, own = cpu_seconds(hub), time.process_time()
         took = await make_steps(machines, seconds)

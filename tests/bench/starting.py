@@ -17,13 +17,15 @@ from tests.support.long_round import write_data
 from tests.support.processes import BIN, Program, environment, wait_for
 from tests.support.services import free_ports
 
-RUNS = 5
+RUNS = 3
 
 
 def seconds_until_healthy(folder):
     [port], start = free_ports(1), time.perf_counter()
     command = [BIN / "roundhouse", "serve", "--port", str(port)]
-    hub = Program(command, folder / "hub.log", environment(ROUNDHOUSE_HOME=folder / "hub"))
+    hub = Program(
+        command, folder / "hub.log", environment(ROUNDHOUSE_HOME=folder / "hub", PYTHONDONTWRITEBYTECODE="")
+    )
     try:
         with httpx.Client() as client:
             while hub.process.poll() is None:
@@ -58,18 +60,18 @@ def main():
     parser.add_argument("--scaled", action="store_true", help="only the second, on a scaled hub")
     if not (scaled := parser.parse_args().scaled):
         first, later = [], []
-        for _ in range(RUNS):
+        for _ in range(1 + RUNS):  # the first compiles the bytecode, as installing does
             with tempfile.TemporaryDirectory() as folder:
                 first.append(seconds_until_healthy(Path(folder)))
                 later.append(seconds_until_healthy(Path(folder)))
-        show("ready, from an empty folder", first)
-        show("ready, at a later start", later)
+        show("ready, from an empty folder", first[1:])
+        show("ready, at a later start", later[1:])
     with running_hub(scaled) as hub:
         node = hub.join("idle", slow=False).wait_until_connected()
         hub.run("train", "p", "--student", "/models/any", "--data", write_data(hub.folder / "data.csv"))
         hub.run("rounds", "cancel", hub.json("rounds", "list")[0]["id"])
         dataset = hub.json("datasets", "list")[0]["id"]
-        show("from queued to accepted", [seconds_until_taken(hub, node, dataset) for _ in range(2 * RUNS)])
+        show("from queued to accepted", [seconds_until_taken(hub, node, dataset) for _ in range(10)])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync
+from channels.layers import get_channel_layer
 from django.db import connection, transaction
 from django.utils import timezone
 
@@ -15,6 +16,7 @@ from machines.jobs import moves
 from machines.jobs.placement import Needs
 from machines.models import Attempt, Device, Event, Job, Machine
 from machines.web.intake import Intake
+from machines.web.machine_socket import ack_delay
 from nodeagent.protocol.events import Log, Phase, Step
 from nodeagent.protocol.messages import Ack, Events, Heartbeat
 from tests.support.stand_in import CPU, StandIn
@@ -136,6 +138,13 @@ def test_the_intake_gathers_what_comes_during_a_commit(owner):
 
     assert async_to_sync(send)() == [Ack(attempt=each.attempt.pk, stored=1) for each in machines]
     assert sizes == [1, 2]
+
+
+def test_in_a_crowd_only_acknowledgements_that_nobody_waits_for_are_delayed(monkeypatch):
+    monkeypatch.setattr(get_channel_layer(), "groups", {"job-1": {"a page"}})
+    few, many = (Events(attempt=1, first=1, events=[Log()] * count) for count in (1, 100))
+    assert ack_delay(few, job=2, machines=500) == 0.5
+    assert ack_delay(few, 1, 500) == ack_delay(many, 2, 500) == ack_delay(few, 2, 10) == 0
 
 
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="SQLite has one writer, and no row locks")

@@ -49,6 +49,11 @@ def test_wake_ups_cross_processes_and_outlast_a_restart_of_redis(tmp_path):
         while await here.receive(early) != OTHER:
             pass
 
+        await member(there, "job-3")
+        while not here.has_listeners("job-3"):
+            await asyncio.sleep(0.01)
+        assert not here.has_listeners("job-4")
+
         redis.kill()
         late, signed_in = await member(here, "job-2"), await member(here, "user-1")
         here.announce(["job-2"], OTHER)

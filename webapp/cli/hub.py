@@ -1,5 +1,6 @@
 """The commands that run on the hub's own computer."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -23,6 +24,9 @@ def start_django() -> None:
     import django
     from django.core.exceptions import ImproperlyConfigured
 
+    # Starting makes a million objects that stay, and a busy hub has a thousand tasks that wait. By default
+    # the collector would visit them all again and again.
+    gc.set_threshold(50_000)
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "webapp.settings")
     try:
         django.setup()

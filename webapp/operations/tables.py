@@ -21,17 +21,23 @@ FILE = "backup"  # the alias of the SQLite file, while it is open
 @contextmanager
 def opened(path: Path) -> Iterator[str]:
     """Gives the file's alias, with its tables as this version has them."""
-    file = {"ENGINE": "django.db.backends.sqlite3", "NAME": path}
-    connections[FILE] = DatabaseWrapper(connections.configure_settings({"default": file})["default"], FILE)  # type: ignore[attr-defined]
-    try:
-        loader = MigrationLoader(connections[FILE])
+    with connected(path) as database:
+        loader = MigrationLoader(database)
         if unknown := [key for key in loader.applied_migrations if key not in loader.disk_migrations]:
             raise Refusal(f"A newer Roundhouse made this backup ({'.'.join(unknown[0])}). Upgrade first.")
         if set(loader.disk_migrations) - set(loader.applied_migrations):
             call_command("migrate", database=FILE, verbosity=0, skip_checks=True)
         yield FILE
+
+
+@contextmanager
+def connected(path: Path) -> Iterator[DatabaseWrapper]:
+    file = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": path}}
+    connections[FILE] = database = DatabaseWrapper(connections.configure_settings(file)["default"], FILE)
+    try:
+        yield database
     finally:
-        connections[FILE].close()
+        database.close()
         del connections[FILE]
 
 

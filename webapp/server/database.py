@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
+from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
+from django.core.management.sql import emit_post_migrate_signal
 from django.db import OperationalError, connection
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.migrations.executor import MigrationExecutor
 
 from nodeagent.protocol.errors import Refusal
@@ -19,12 +22,29 @@ def migrate() -> None:
     try:
         if is_behind():
             with one_at_a_time():
-                call_command("migrate", verbosity=0, skip_checks=True)
+                if connection.introspection.table_names():
+                    call_command("migrate", verbosity=0, skip_checks=True)
+                else:
+                    create(connection)
     except OperationalError as error:
         if not settings.DATABASE_URL:
             raise Refusal(f"The database in {settings.HOME} cannot be used: {error}.") from error
         raise Refusal(f"The database that DATABASE_URL names does not answer: {error}") from error
     connection.close()
+
+
+def create(database: BaseDatabaseWrapper) -> None:
+    """Makes an empty database's tables straight from the models. Replaying migrations takes a second."""
+    executor = MigrationExecutor(database)
+    with database.schema_editor() as editor:
+        for model in (executor.recorder.Migration, *apps.get_models()):
+            if not model._meta.proxy:
+                editor.create_model(model)
+        applied = [
+            executor.recorder.Migration(app=app, name=name) for app, name in executor.loader.disk_migrations
+        ]
+        executor.recorder.migration_qs.bulk_create(applied)
+    emit_post_migrate_signal(verbosity=0, interactive=False, db=database.alias)
 
 
 def is_behind() -> bool:

@@ -11,6 +11,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from channels.layers import BaseChannelLayer
@@ -20,6 +21,7 @@ from machines import wake
 
 logger = logging.getLogger(__name__)
 Message = dict[str, Any]
+LISTENING = json.dumps({"type": "listening"})  # between processes, with the groups that have sockets there
 
 
 class Inbox:
@@ -84,6 +86,9 @@ class EmbeddedLayer(BaseChannelLayer):
         if not self.groups[group]:
             del self.groups[group]
 
+    def has_listeners(self, group: str) -> bool:
+        return group in self.groups
+
     async def group_send(self, group: str, message: Message) -> None:
         self.announce([group], message)
 
@@ -112,6 +117,7 @@ class RedisLayer(EmbeddedLayer):
         self.topic = f"roundhouse-{self.redis.get_connection_kwargs().get('db', 0)}"
         self.uid = get_random_string(16)
         self.unsent: dict[str, set[str]] = defaultdict(set)  # groups, by their message as JSON
+        self.elsewhere: dict[str, float] = {}  # groups with sockets in other processes, and when they said so
         self.has_unsent = threading.Condition()
         self.listener = threading.Thread(target=self.listen, name="wake-listener", daemon=True)
         self.publishing = threading.Lock()
@@ -123,17 +129,31 @@ class RedisLayer(EmbeddedLayer):
             self.listener.start()
         return await super().new_channel()
 
+    async def group_add(self, group: str, channel: str) -> None:
+        await super().group_add(group, channel)
+        self.queue(LISTENING, [group])
+
+    def has_listeners(self, group: str) -> bool:
+        return group in self.groups or group in self.elsewhere
+
     def announce(self, groups: list[str], message: Message) -> None:
         self.deliver(groups, message)
+        self.queue(json.dumps(message), groups)
+
+    def queue(self, message: str, groups: Iterable[str]) -> None:
         with self.has_unsent:
-            self.unsent[json.dumps(message)].update(groups)
+            self.unsent[message].update(groups)
             self.has_unsent.notify()
 
     def keep_publishing(self) -> None:
         """A thread of its own, so that nobody waits for Redis."""
+        said_at = time.monotonic()
         while True:
             with self.has_unsent:
-                self.has_unsent.wait_for(lambda: self.unsent)
+                self.has_unsent.wait_for(lambda: self.unsent, self.SILENCE_SECONDS)
+            if self.groups and time.monotonic() - said_at >= self.SILENCE_SECONDS:
+                said_at = time.monotonic()
+                self.queue(LISTENING, list(self.groups))
             if not self.publish():
                 time.sleep(0.5)
 
@@ -146,9 +166,8 @@ class RedisLayer(EmbeddedLayer):
                 for message, groups in batch.items():
                     self.redis.publish(self.topic, json.dumps([self.uid, list(groups), message]))
             except self.outage:
-                with self.has_unsent:
-                    for message, groups in batch.items():
-                        self.unsent[message].update(groups)
+                for message, groups in batch.items():
+                    self.queue(message, groups)
                 return False
             return True
 
@@ -174,6 +193,12 @@ class RedisLayer(EmbeddedLayer):
                 for group in list(self.groups):
                     self.deliver([group], wake.missed(group))
             elif heard["type"] == "message":
-                sender, groups, message = json.loads(heard["data"])
-                if sender != self.uid:
-                    self.deliver(groups, json.loads(message))
+                self.hear(*json.loads(heard["data"]))
+
+    def hear(self, sender: str, groups: list[str], message: str) -> None:
+        if message == LISTENING:
+            now = time.monotonic()
+            recent = {name: at for name, at in self.elsewhere.items() if now - at < 3 * self.SILENCE_SECONDS}
+            self.elsewhere = recent | dict.fromkeys(groups, now)
+        elif sender != self.uid:
+            self.deliver(groups, json.loads(message))

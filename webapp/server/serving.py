@@ -59,9 +59,7 @@ class Serving:
             ready_callable=lambda: threading.Thread(target=self._beside, args=[then], daemon=True).start(),
         )
         on_leave_signals(lambda: threading.Thread(target=self.stop, args=[0]).start())
-        # With a thousand tasks waiting, each message would else start a collection that visits them all.
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
+        gc.freeze()  # what is loaded by now stays
         server.run()
         self.stop(1)
         os._exit(1)
