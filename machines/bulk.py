@@ -1,13 +1,15 @@
 """Writes many rows with one statement. Django's bulk methods build an expression for each value, which takes
 several times as long as the database does."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections, models
 
 MOST_VALUES = 30_000  # SQLite takes 32,766 in a statement
+PLAIN: set[type] = {models.CharField, models.TextField, models.FloatField, models.IntegerField}
+PLAIN |= {models.BigIntegerField, models.BigAutoField}
 
 
 def insert(
@@ -48,12 +50,23 @@ def _fields(model: type[models.Model], names: Sequence[str]) -> list[Any]:
 def _slices(
     database: Any, fields: list[Any], rows: Iterable[Sequence[Any]]
 ) -> Iterator[tuple[str, list[Any]]]:
-    rows, mark = iter(rows), f"({', '.join(['%s'] * len(fields))})"
-    adapters = [(field.get_db_prep_save, not isinstance(field, models.JSONField)) for field in fields]
-    while some := list(islice(rows, MOST_VALUES // len(fields))):
-        values = [
-            value if value is None or (type(value) is int and plain) else adapt(value, database)
-            for row in some
-            for (adapt, plain), value in zip(adapters, row, strict=True)
-        ]
-        yield ", ".join([mark] * len(some)), values
+    rows, width = iter(rows), len(fields)
+    mark, adapters = f"({', '.join(['%s'] * width)})", [_adapter(database, field) for field in fields]
+    while values := list(chain.from_iterable(islice(rows, MOST_VALUES // width))):
+        for column, adapt in enumerate(adapters):
+            if adapt:
+                values[column::width] = [
+                    None if each is None else adapt(each) for each in values[column::width]
+                ]
+        yield ", ".join([mark] * (len(values) // width)), values
+
+
+def _adapter(database: Any, field: Any) -> Callable[[Any], Any] | None:
+    """Nothing for text and numbers, which the driver takes as they are."""
+    if type(field.target_field if field.is_relation else field) in PLAIN:
+        return None
+    if type(field) is models.JSONField:
+        return lambda value: database.ops.adapt_json_value(value, field.encoder)
+    if type(field) is models.DateTimeField:
+        return database.ops.adapt_datetimefield_value
+    return lambda value: field.get_db_prep_save(value, database)

@@ -44,7 +44,7 @@ class Stream(File):
             self.count += len(chunk)
             yield chunk
 
-    def read(self, size: int = -1) -> bytes:  # type: ignore[override]
+    def read(self, size: int = -1) -> bytes:
         """Never less than `size` before the end, since S3 refuses a short part."""
         chunks = self.chunks()
         while not 0 <= size <= len(self._unread) and (chunk := next(chunks, None)) is not None:

@@ -31,7 +31,8 @@ last_woken: dict[str, float] = {}
 def commit(heard: Sequence[Heard], now: datetime) -> list[Ack | Orders | None]:
     batches = [(sender, message) for sender, message in heard if isinstance(message, Events)]
     beats = [(sender, message) for sender, message in heard if isinstance(message, Heartbeat)]
-    acks, orders = iter(take_events(batches, now)), iter(take_heartbeats(beats, now))
+    acks = iter(take_events(batches, now) if batches else [])
+    orders = iter(take_heartbeats(beats, now) if beats else [])
     return [next(acks) if isinstance(message, Events) else next(orders) for _, message in heard]
 
 

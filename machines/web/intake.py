@@ -14,7 +14,7 @@ from nodeagent.protocol.messages import Ack, Events, Orders
 
 logger = logging.getLogger(__name__)
 Reply = Ack | Orders | None
-PAUSE_SECONDS = 0.02  # between commits. Much of the cost of one is the same for any number of messages.
+PAUSE_SECONDS = 0.03  # between commits. Much of the cost of one is the same for any number of messages.
 MOST_EVENTS = 2000  # in a commit, so that machines which catch up do not hold up other writers
 
 

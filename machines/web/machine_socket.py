@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +23,7 @@ from nodeagent.protocol.messages import FROM_MACHINE, Dismissed, Events, Heartbe
 
 logger = logging.getLogger(__name__)
 NOT_UNDERSTOOD, TRY_AGAIN = 4400, 4503
-UNWATCHED_BATCHES = 1000  # a second, from all of a process's machines together
+UNWATCHED_BATCHES = 500  # a second, from all of a process's machines together
 T = TypeVar("T")
 # Not the thread that pages' sockets share, which hundreds of machines that come back at once would fill.
 THREADS = ThreadPoolExecutor(4 if settings.DATABASE_URL else 1, "machines")
@@ -102,7 +103,7 @@ class MachineSocket(Socket):
         await self.send(reply.model_dump_json())
 
     async def send_after(self, seconds: float, reply: BaseModel) -> None:
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(seconds * random.uniform(0.5, 1.5))  # or those that came together stay together
         if not self.closing:
             await self.send(reply.model_dump_json())
 

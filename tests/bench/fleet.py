@@ -21,18 +21,22 @@ from tests.support.long_round import write_data
 
 RATE, SLOTS, BEAT_SECONDS = 10, 10, 5  # events a second; the machines take turns in SLOTS groups
 PAGE_SCRIPT = Path(__file__).parents[2] / "static/roundhouse/round.js"
-SET_UP = """
+JOIN = """
 import json, secrets
+from django.db import transaction
 from machines.fleet import bundle, joining
-from machines.jobs import moves
-from machines.jobs.placement import Needs
 from webapp.accounts.models import User
-owner, tokens = User.objects.get(), ["rhm_" + secrets.token_hex(32) for _ in range({machines})]
-for number, token in enumerate(tokens):
-    joining.register(token, joining.mint(owner, name=f"m{{number}}")[1], "")
-for _ in tokens[1:]:
-    moves.release(moves.create(owner.pk, "train", "load").pk, {{}}, Needs(), {{}})
+owner, tokens = User.objects.get(), ["rhm_" + secrets.token_hex(32) for _ in range({count})]
+with transaction.atomic():
+    for number, token in enumerate(tokens):
+        joining.register(token, joining.mint(owner, name=f"m{{number}}")[1], "")
 print(json.dumps([tokens, bundle.current().sha256]))
+"""
+QUEUE = """
+from machines.models import Job
+from webapp.accounts.models import User
+owner = User.objects.get()
+Job.objects.bulk_create(Job(owner=owner, kind="train", title="load") for _ in range({count}))
 """
 STEP = (
     '{"at":%.6f,"text":"step %d/100000  loss 0.4213  1,234 tokens/s","kind":"step","step":%d,"steps":100000,'
@@ -45,6 +49,7 @@ class Machine(asyncio.Protocol):
     def __init__(self, token, agent):
         self.token, self.agent, self.buffer, self.open = token, agent, b"", False
         self.attempt, self.beats, self.stored, self.in_flight, self.lost = None, 0, 0, False, False
+        self.answered = False
         self.made, self.waits = [], []  # when each event was made, and how long its acknowledgement took
 
     def connection_made(self, transport):
@@ -82,6 +87,7 @@ class Machine(asyncio.Protocol):
                 self.hear(json.loads(payload))
 
     def hear(self, message):
+        self.answered = True
         if message["type"] == "ack":
             now = time.time()
             self.waits += [now - at for at in self.made[self.stored : message["stored"]]]
@@ -169,8 +175,14 @@ async def run(hub, machines, round_id, seconds):
         )
     async with asyncio.TaskGroup() as tasks:
         beside = [tasks.create_task(keep_beating(machines))]
+        await until(lambda: all(machine.answered for machine in machines), "every machine to be heard")
+        print(
+            f"{len(machines)} machines that connected at once were heard in {time.monotonic() - start:.1f} s"
+        )
+        await asyncio.to_thread(hub.shell, QUEUE.format(count=len(machines) - 1))
+        start = time.monotonic()
         await until(lambda: all(machine.attempt for machine in machines), "every machine to have a job")
-        print(f"{len(machines)} machines connected and had a job each after {time.monotonic() - start:.1f} s")
+        print(f"as many jobs, queued at once, were placed in {time.monotonic() - start:.1f} s")
         beside.append(tasks.create_task(watch(hub.url, round_id, cookie, seen)))
         await asyncio.sleep(2)
         spent, own = cpu_seconds(hub), time.process_time()
@@ -206,7 +218,7 @@ def main():
     with running_hub(options.scaled) as hub:
         data = write_data(hub.folder / "data.csv")
         round = hub.json("train", "watched", "--student", "/models/any", "--data", data, "--no-exam")
-        tokens, agent = json.loads(hub.shell(SET_UP.format(machines=options.machines)))
+        tokens, agent = json.loads(hub.shell(JOIN.format(count=options.machines)))
         asyncio.run(run(hub, [Machine(token, agent) for token in tokens], round["id"], options.seconds))
         counts = "count(*), count(distinct step), min(step), max(step)"
         stored = hub.sql(f"select {counts} from machines_event where kind = 'step' group by job_id")

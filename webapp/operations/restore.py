@@ -96,7 +96,7 @@ def require_sound(database: Path) -> None:
 
 
 def put_files(found: Members, hashes: dict[str, str]) -> Restored:
-    damaged = []
+    damaged: list[str] = []
     for name, file in found:
         if name == SUMMARY:
             restored = Restored.model_validate_json(file.read())

@@ -47,7 +47,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> psycopg.Connection:
         connection = super().get_new_connection(conn_params)
-        if pool := self.pool:
+        if pool := self.pool:  # type: ignore[attr-defined]
             try:
                 ConnectionPool.check_connection(connection)
             except psycopg.OperationalError:

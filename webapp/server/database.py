@@ -3,7 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 from django.apps import apps
 from django.conf import settings
@@ -36,8 +36,9 @@ def migrate() -> None:
 def create(database: BaseDatabaseWrapper) -> None:
     """Makes an empty database's tables straight from the models. Replaying migrations takes a second."""
     executor = MigrationExecutor(database)
+    models: list[Any] = [executor.recorder.Migration, *apps.get_models()]
     with database.schema_editor() as editor:
-        for model in (executor.recorder.Migration, *apps.get_models()):
+        for model in models:
             if not model._meta.proxy:
                 editor.create_model(model)
         applied = [

@@ -60,6 +60,9 @@ class Serving:
         )
         on_leave_signals(lambda: threading.Thread(target=self.stop, args=[0]).start())
         gc.freeze()  # what is loaded by now stays
+        # A thread that has waited for the database or a socket gets the interpreter back this soon. At the
+        # default 5 ms, a page's dozens of queries take tenths of a second beside a busy thread.
+        sys.setswitchinterval(0.0005)
         server.run()
         self.stop(1)
         os._exit(1)
