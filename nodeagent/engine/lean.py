@@ -19,7 +19,12 @@ aten = torch.ops.aten
 # For each activation's class: itself as one kernel, and its backward pass.
 SILU = functional.silu, aten.silu_backward
 GELU = partial(functional.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
-ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU, "NewGELUActivation": GELU}
+ACTIVATIONS: dict[str, Any] = {
+    "SiLU": SILU,
+    "SiLUActivation": SILU,
+    "GELUTanh": GELU,
+    "NewGELUActivation": GELU,
+}
 # For each norm's class, what it adds to its weight.
 NORMS = {f"{family}RMSNorm": 0 for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")} | {
     f"{family}RMSNorm": 1 for family in ("Gemma", "Gemma2", "Gemma3")
@@ -78,6 +83,42 @@ def matrix(base: Any, dtype: torch.dtype) -> Tensor:
 
         return dequantize_4bit(base.weight.data, state).to(dtype)
     return base.weight.T if isinstance(base, Conv1D) else base.weight
+
+
+class Project(torch.autograd.Function):
+    """A head that trains. Its gradient is added in place, where autograd makes another for each chunk."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(x)
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        gradient_of(ctx.weight).addmm_(grad.flatten(0, -2).T, ctx.saved_tensors[0].flatten(0, -2))
+        return grad @ ctx.weight, None
+
+
+class Embed(torch.autograd.Function):
+    """Embeddings that train. Only the rows that were used are added to the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.weight, ctx.padding = ids, weight, -1 if padding is None else padding
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        used = ctx.ids != ctx.padding
+        gradient_of(ctx.weight).index_add_(0, ctx.ids[used], grad[used])
+        return None, None, None
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 class Norm(torch.autograd.Function):
@@ -174,7 +215,18 @@ def installed(model: Any, dtype: torch.dtype, predictors: Tensor) -> AbstractCon
     last = getattr(getattr(decoder, "layers", [None])[-1], "mlp", None)
     if last in forwards:
         forwards[last] = partial(only_at, predictors.unique(), forwards[last])
-    return replaced(forwards)
+    return replaced(forwards | (vocabulary_forwards(model) if dtype == torch.float32 else {}))
+
+
+def vocabulary_forwards(model: Any) -> dict[Module, Callable[..., Any]]:
+    """In a small model, the tables that have a row for each token are half of the weights."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    forwards: dict[Module, Callable[..., Any]] = {}
+    if type(table) is torch.nn.Embedding and table.weight.requires_grad:
+        forwards[table] = lambda ids: Embed.apply(ids, table.weight, table.padding_idx)
+    if type(head) is torch.nn.Linear and head.weight.requires_grad and head.bias is None:
+        forwards[head] = lambda x: Project.apply(x, head.weight)
+    return forwards
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from nodeagent.engine import lora, precision
-from nodeagent.engine.fetching import first_line, locate, require_self_contained  # noqa: F401
+from nodeagent.engine.fetching import first_line, require_self_contained
 from nodeagent.engine.job import Job, ran_out
 from nodeagent.protocol import adapter
 from nodeagent.protocol.errors import Refusal

@@ -65,8 +65,8 @@ class Training:
             job.log(f"Continuing from the checkpoint at step {self.progress.step:,}.")
         ranks.join(model)
         # The weights, their two moments, and the best weights in the checkpoint and beside it.
-        sizes = [each.nbytes for each in (*self.learner.weights.values(), *self.files.values())]
-        job.reserve(5 * sum(sizes))
+        size = sum(each.nbytes for each in self.learner.weights.values())
+        job.reserve(5 * size + sum(map(len, self.files.values())))
 
         self.interval = plan.validation_interval(len(self.examples), len(self.validation), spec.recipe)
         self.pace = Pace()

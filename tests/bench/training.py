@@ -9,6 +9,7 @@ the engine's correctness tests, and then takes a random model of Qwen2.5-0.5B's 
 
 import argparse
 import json
+import math
 import os
 import random
 import statistics
@@ -93,7 +94,7 @@ def measure(name, student, device, options, root):
 
 
 def report(results):
-    peak = max((result["peak_gflops"] for result in results if "peak_gflops" in result), default=float("nan"))
+    peak = highest(results, "peak_gflops")
     print(f"Matmul peak: {peak:,.0f} GFLOP/s. Medians; each speed ratio is within a pair.\n")
     print("| workload | pairs | ours, examples/s | TRL | ratio | range ", end="")
     print("| ours, MiB | TRL | ratio | of peak | gradient error |")
@@ -101,21 +102,29 @@ def report(results):
     for name in WORKLOADS:
         own = [result for result in results if result.get("workload") == name]
         if pairs := [result for result in own if "ours" in result]:
-            speed, trl_speed, memory, trl_memory = (
-                statistics.median(pair[side][figure] for pair in pairs)
-                for figure in ("examples_per_s", "peak_mib")
-                for side in ("ours", "trl")
-            )
-            ratios = [pair["ours"]["examples_per_s"] / pair["trl"]["examples_per_s"] for pair in pairs]
-            work, error = (
-                max((result[figure] for result in own if figure in result), default=float("nan"))
-                for figure in ("gflop_per_example", "gradient_error")
-            )
-            print(
-                f"| {name} | {len(pairs)} | {speed:.2f} | {trl_speed:.2f} | {statistics.median(ratios):.2f}× "
-                f"| {min(ratios):.2f} to {max(ratios):.2f} | {memory:,.0f} | {trl_memory:,.0f} "
-                f"| {memory / trl_memory:.2f}× | {speed * work / peak:.0%} | {error:.1e} |"
-            )
+            print(f"| {name} | {len(pairs)} | {' | '.join(figures(pairs, own, peak))} |")
+
+
+def figures(pairs, own, peak):
+    speed, trl_speed, memory, trl_memory = (
+        statistics.median(pair[side][figure] for pair in pairs)
+        for figure in ("examples_per_s", "peak_mib")
+        for side in ("ours", "trl")
+    )
+    ratios = [pair["ours"]["examples_per_s"] / pair["trl"]["examples_per_s"] for pair in pairs]
+    work = {result["steps"]: result["gflop_per_example"] for result in own if "gflop_per_example" in result}
+    rates = [pair["ours"]["examples_per_s"] * work[pair["steps"]] for pair in pairs if pair["steps"] in work]
+    return [
+        *(f"{speed:.2f}", f"{trl_speed:.2f}", f"{statistics.median(ratios):.2f}×"),
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        *(f"{memory:,.0f}", f"{trl_memory:,.0f}", f"{memory / trl_memory:.2f}×"),
+        f"{statistics.median(rates or [math.nan]) / peak:.0%}",
+        f"{highest(own, 'gradient_error'):.1e}",
+    ]
+
+
+def highest(results, figure):
+    return max((result[figure] for result in results if figure in result), default=math.nan)
 
 
 def parse():

@@ -24,7 +24,7 @@ WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attent
 FAMILIES = {
     "llama": SHARED_HEADS,
     "qwen2": SHARED_HEADS | WINDOW | {"use_sliding_window": True},
-    "qwen3": SHARED_HEADS,
+    "qwen3": SHARED_HEADS | {"pad_token_id": 2},
     "gemma3_text": SHARED_HEADS | WINDOW | {"final_logit_softcapping": 1.0},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "mistral": SHARED_HEADS | {"sliding_window": 5},
