@@ -12,6 +12,10 @@ PLAIN: set[type] = {models.CharField, models.TextField, models.FloatField, model
 PLAIN |= {models.BigIntegerField, models.BigAutoField}
 
 
+class Json(str):
+    """A value for a JSON column that is encoded already."""
+
+
 def insert(
     model: type[models.Model],
     names: Sequence[str],
@@ -66,7 +70,8 @@ def _adapter(database: Any, field: Any) -> Callable[[Any], Any] | None:
     if type(field.target_field if field.is_relation else field) in PLAIN:
         return None
     if type(field) is models.JSONField:
-        return lambda value: database.ops.adapt_json_value(value, field.encoder)
+        adapt = database.ops.adapt_json_value
+        return lambda value: value[:] if type(value) is Json else adapt(value, field.encoder)
     if type(field) is models.DateTimeField:
         return database.ops.adapt_datetimefield_value
     return lambda value: field.get_db_prep_save(value, database)

@@ -12,6 +12,7 @@ from machines.models import Attempt, Event, Job
 from nodeagent.protocol import events as protocol
 from webapp.accounts.secrets import mask
 
+IN_COLUMNS = {"kind", "at", "text"}
 JOB_FIELDS = ["events_count", "latest"]
 ATTEMPT_FIELDS = ["events_count", "first_step", "last_step"]
 FIELDS_NEEDED = [
@@ -30,7 +31,7 @@ class Row(NamedTuple):
     text: str
     step: int | None
     value: float | None
-    data: dict[str, Any]
+    data: dict[str, Any] | bulk.Json
 
 
 class Entries:
@@ -50,17 +51,19 @@ class Entries:
         """Takes those that come next. What is stored already is skipped, and so is what leaves a gap."""
         if first > attempt.events_count + 1:
             return
-        job = attempt.job
+        job, newest = attempt.job, {}
         for event in batch[attempt.events_count + 1 - first :]:
-            data = {k: storable(v) for k, v in event.model_dump(exclude={"kind", "at", "text"}).items()}
-            at, step = datetime.fromtimestamp(event.at, UTC), data.get("step")
-            self.append(job, attempt.number, event.kind, at, clean(event.text), step, data.get("loss"), data)
-            if data and not isinstance(event, protocol.Preview):
-                job.latest[event.kind] = data
-            if isinstance(event, protocol.Step):
+            step, loss = storable(event.__dict__.get("step")), storable(event.__dict__.get("loss"))
+            at = datetime.fromtimestamp(event.at, UTC)
+            self.append(job, attempt.number, event.kind, at, clean(event.text), step, loss, encoded(event))
+            newest[event.kind] = event
+            if event.kind == "step":
                 attempt.first_step, attempt.last_step = attempt.first_step or step, step
             attempt.events_count += 1
             self.attempts[attempt.pk] = attempt
+        job.latest |= {
+            kind: data_of(event) for kind, event in newest.items() if kind not in ("log", "preview")
+        }
 
     def save(self) -> None:
         bulk.insert(Event, Row._fields, self.rows)
@@ -86,6 +89,16 @@ def add(attempt: Attempt, first: int, batch: list[protocol.Event]) -> None:
 
 def clean(text: str) -> str:
     return protocol.cut_line(mask(text), settings.MAX_LOG_LINE_BYTES)
+
+
+def data_of(event: protocol.Event) -> dict[str, Any]:
+    return {name: storable(value) for name, value in event.model_dump(exclude=IN_COLUMNS).items()}
+
+
+def encoded(event: protocol.Event) -> dict[str, Any] | bulk.Json:
+    """pydantic encodes far faster than `json`, but only the database's backend knows what to do with NUL."""
+    text = event.model_dump_json(exclude=IN_COLUMNS)
+    return data_of(event) if "\\u0000" in text else bulk.Json(text)
 
 
 def storable(value: Any) -> Any:

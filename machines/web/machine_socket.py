@@ -23,7 +23,7 @@ from nodeagent.protocol.messages import FROM_MACHINE, Dismissed, Events, Heartbe
 
 logger = logging.getLogger(__name__)
 NOT_UNDERSTOOD, TRY_AGAIN = 4400, 4503
-UNWATCHED_BATCHES = 500  # a second, from all of a process's machines together
+UNWATCHED_BATCHES = 250  # a second, from all of a process's machines together
 T = TypeVar("T")
 # Not the thread that pages' sockets share, which hundreds of machines that come back at once would fill.
 THREADS = ThreadPoolExecutor(4 if settings.DATABASE_URL else 1, "machines")
@@ -39,7 +39,7 @@ def ack_delay(batch: Events, job: int, machines: int) -> float:
     machine is catching up. The events themselves are committed at once."""
     if machines < 50 or len(batch.events) >= 100 or wake.is_watched(job):
         return 0
-    return min(1, machines / UNWATCHED_BATCHES)
+    return min(2, machines / UNWATCHED_BATCHES)
 
 
 class MachineSocket(Socket):

@@ -121,7 +121,7 @@ def test_values_that_no_column_holds_do_not_block_a_machine(owner):
     assert routine.commit([batch(machine, 1, *odd)], timezone.now())[0].stored == 3
     phase, large, huge = Event.objects.filter(attempt_number=1).order_by("number")
     assert phase.data["name"] in ("a\0b \\u0000", "a\ufffdb \\u0000")
-    assert (large.step, large.data["steps"], huge.step) == (2**40, None, None)
+    assert (large.step, huge.step, huge.job.latest["step"]["step"]) == (2**40, None, None)
 
 
 def test_the_intake_gathers_what_comes_during_a_commit(owner):
@@ -143,7 +143,7 @@ def test_the_intake_gathers_what_comes_during_a_commit(owner):
 def test_in_a_crowd_only_acknowledgements_that_nobody_waits_for_are_delayed(monkeypatch):
     monkeypatch.setattr(get_channel_layer(), "groups", {"job-1": {"a page"}})
     few, many = (Events(attempt=1, first=1, events=[Log()] * count) for count in (1, 100))
-    assert ack_delay(few, job=2, machines=250) == 0.5
+    assert ack_delay(few, job=2, machines=125) == 0.5
     assert ack_delay(few, 1, 500) == ack_delay(many, 2, 500) == ack_delay(few, 2, 10) == 0
 
 

@@ -62,7 +62,7 @@ class Serving:
         gc.freeze()  # what is loaded by now stays
         # A thread that has waited for the database or a socket gets the interpreter back this soon. At the
         # default 5 ms, a page's dozens of queries take tenths of a second beside a busy thread.
-        sys.setswitchinterval(0.0005)
+        sys.setswitchinterval(0.001)
         server.run()
         self.stop(1)
         os._exit(1)
