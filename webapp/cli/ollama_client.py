@@ -44,10 +44,9 @@ def is_local(url: str) -> bool:
 
 def call(method: str, path: str, allowed: tuple[int, ...] = (), **options: Any) -> httpx.Response:
     url = address()
+    options.setdefault("timeout", TIMEOUT)
     try:
-        response = httpx.request(
-            method, url + path, trust_env=not is_local(url), **{"timeout": TIMEOUT} | options
-        )
+        response = httpx.request(method, url + path, trust_env=not is_local(url), **options)
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
         raise Refusal(
             f"Ollama does not answer at {url}. Start it (`ollama serve`, or its app; it comes from "

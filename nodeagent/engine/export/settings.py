@@ -15,6 +15,10 @@ from nodeagent.protocol.errors import Refusal
 
 GEMMA_PERIOD = 6
 GEMMA_27B_LAYERS = 62
+OWN_PATTERN = (
+    "Ollama takes every sixth layer of a Gemma 3 to see the whole context. This student's pattern "
+    "is another, so run the file in llama.cpp instead."
+)
 
 
 def read(folder: Path) -> Any:
@@ -25,7 +29,7 @@ def read(folder: Path) -> Any:
 def context_length(config: Any) -> int:
     """llama.cpp slides only Gemma's window, so another family is right only as far as its window reaches."""
     window = None if config.model_type == "gemma3_text" else getattr(config, "sliding_window", None)
-    return min(config.max_position_embeddings, window or math.inf)
+    return min(config.max_position_embeddings, window or config.max_position_embeddings)
 
 
 def refusal(setting: str, value: object) -> Refusal:
@@ -65,19 +69,25 @@ def describe_gemma(writer: gguf.GGUFWriter, config: Any) -> None:
         config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
     ):
         raise refusal("query_pre_attn_scalar", config.query_pre_attn_scalar)
-    full = [kind == "full_attention" for kind in config.layer_types]
-    period = full.index(True) + 1 if any(full) else max(GEMMA_PERIOD, len(full) + 1)
-    if full != [(layer + 1) % period == 0 for layer in range(len(full))]:
-        raise refusal("layer_types", config.layer_types)
     local = config.rope_parameters["sliding_attention"]
     if local["rope_type"] != "default":
         raise refusal("rope_type", f"{local['rope_type']} in its sliding layers")
     writer.add_sliding_window(config.sliding_window)
     writer.add_rope_freq_base_swa(local["rope_theta"])
-    if period != GEMMA_PERIOD:
+    writer.add_float32("gemma3.rope.local.freq_base", local["rope_theta"])  # Ollama's key for the same
+    if (period := gemma_period(config)) != GEMMA_PERIOD:
         writer.add_sliding_window_pattern(period)
     if config.final_logit_softcapping:
         writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def gemma_period(config: Any) -> int:
+    """Every so many layers, one attends to the whole context."""
+    full = [kind == "full_attention" for kind in config.layer_types]
+    period = full.index(True) + 1 if any(full) else max(GEMMA_PERIOD, len(full) + 1)
+    if full != [(layer + 1) % period == 0 for layer in range(len(full))]:
+        raise refusal("layer_types", config.layer_types)
+    return period
 
 
 def describe_rope(writer: gguf.GGUFWriter, rope: dict[str, Any], head_size: int) -> list[Tensor]:
@@ -113,6 +123,8 @@ def llama3_divisors(rope: dict[str, Any], head_size: int) -> np.ndarray:
 
 
 def notes(config: Any) -> list[str]:
-    if (length := context_length(config)) == config.max_position_embeddings:
-        return []
-    return [f"llama.cpp does not slide this student's window, so the file's context is {length:,} tokens."]
+    if config.model_type == "gemma3_text":
+        return [] if gemma_period(config) == GEMMA_PERIOD else [OWN_PATTERN]
+    if (length := context_length(config)) < config.max_position_embeddings:
+        return [f"llama.cpp does not slide this student's window, so the context is {length:,} tokens."]
+    return []

@@ -11,7 +11,7 @@ import numpy as np
 
 from nodeagent.protocol.errors import Refusal
 
-DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
 WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
 HEADER_LIMIT = 100 * 2**20
 

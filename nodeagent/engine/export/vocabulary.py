@@ -27,7 +27,7 @@ SPLITTERS = {
 }
 NO_MERGES = ["<never> <never>"]  # llama.cpp insists on one
 MARKS = (
-    "llama.cpp splits words at combining marks, such as Hindi's vowel signs, and this student's own tokenizer "
+    "llama.cpp splits words at combining marks, such as Hindi's vowel signs, and this student's tokenizer "
     "does not. Such text gets other tokens than in training."
 )
 
@@ -63,8 +63,8 @@ def describe_special(writer: gguf.GGUFWriter, renderer: Renderer) -> None:
     writer.add_add_bos_token(adds_bos(renderer))
     writer.add_add_eos_token(False)
     for name, add in (("unk_token", writer.add_unk_token_id), ("pad_token", writer.add_pad_token_id)):
-        if name in renderer.special_tokens:
-            add(renderer.tokens.token_to_id(renderer.special_tokens[name]))
+        if (token := renderer.tokens.token_to_id(renderer.special_tokens.get(name, ""))) is not None:
+            add(token)
 
 
 def adds_bos(renderer: Renderer) -> bool:
@@ -103,7 +103,7 @@ def scores(tokens: list[str | None], merges: list[list[str]]) -> list[float]:
 def prepends_space(renderer: Renderer) -> bool:
     """To text that follows a special token, as all of a prompt's text does."""
     ids = renderer.encode(renderer.decode([renderer.end]) + "a")
-    return renderer.tokens.id_to_token(ids[1]).startswith(SPACE)
+    return str(renderer.tokens.id_to_token(ids[1])).startswith(SPACE)
 
 
 def splitter(source: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from nodeagent.engine.export import settings
 from nodeagent.protocol.exporting import ADAPTER_GGUF, MERGED_GGUF, MODELFILE, OLLAMA_REQUEST, ExportSpec
 from nodeagent.protocol.specs import ADAPTER, Student
 from tests.nodeagent.engine.export.students import (
@@ -171,6 +172,12 @@ def test_a_window_that_llama_cpp_ignores_bounds_the_context(tmp_path):
     run = export(tmp_path / "job", student, pack(student), max_length=1000)
     assert "PARAMETER num_ctx 300\n" in made(run, MODELFILE).read_text()
     assert "300 tokens" in run.result.summary["notes"][0]
+
+
+def test_a_gemma_whose_layers_ollama_would_misread_says_so(tmp_path):
+    layers = ["sliding_attention", "full_attention"]
+    student = make_student(tmp_path / "student", "gemma3_text", "gemma", layer_types=layers)
+    assert export(tmp_path / "job", student, pack(student)).result.summary["notes"] == [settings.OWN_PATTERN]
 
 
 def test_a_whole_model_has_no_adapter_file(root):

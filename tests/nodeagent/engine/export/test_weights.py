@@ -59,6 +59,9 @@ CASES = {
     "gpt2": {"tokenizer": "gpt-2"},
 }
 
+# Its Gemma knows one pattern of layers, and has a window one token wider than transformers' is.
+NOT_IN_OLLAMA = ("layer_types", "sliding_window")
+
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
@@ -106,11 +109,18 @@ def test_both_files_match_transformers_and_the_bare_student_does_not(tmp_path, f
 @pytest.mark.parametrize("family", CASES)
 def test_ollama_matches_transformers_on_the_training_prompt(tmp_path, ollama, family):
     """It runs Qwen3 and Gemma 3 with an engine and a tokenizer of its own."""
-    student = make_student(tmp_path / "student", family, template="{{ bos_token }}" + CHATML, **CASES[family])
+    case = {name: each for name, each in CASES[family].items() if name not in NOT_IN_OLLAMA}
+    case.pop("saving", None)
+    student = make_student(tmp_path / "student", family, template="{{ bos_token }}" + CHATML, **case)
+    renderer, bare = Renderer(student), load(student)
+    for token, row in enumerate(bare.get_output_embeddings().weight.data):
+        if not renderer.decode([token]).isalnum():
+            row *= 0.1  # Ollama reports no chances when it chooses a part of a character
+    bare.save_pretrained(student)
     archive, model = make_adapter(student, tmp_path / "adapter")
     ollama.create(family, made(export(tmp_path / "job", student, archive, system="Be brief.")).parent)
     messages = turns(*TEXTS[:3])
-    ids = Renderer(student).prompt(with_system(messages, "Be brief."), None)
+    ids = renderer.prompt(with_system(messages, "Be brief."), None)
     reply = ollama.chat(family, messages, {"num_predict": 1}, logprobs=True, top_logprobs=10)
     wanted = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).topk(10).values.tolist()
     assert reply["prompt_eval_count"] == len(ids)
