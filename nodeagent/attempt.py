@@ -91,9 +91,10 @@ class Attempt:
         try:
             self.folder.create()
             self._fetch(briefing)
-            task = {"spec": briefing.spec, "deadline": deadline, "memory_setbacks": briefing.memory_setbacks}
-            task |= {"device": self.devices[0], "more_devices": self.devices[1:]}
-            self.folder.task.write_text(Task.model_validate(task).model_dump_json(), "utf-8")
+            devices = {"device": self.devices[0], "more_devices": self.devices[1:]}
+            given = briefing.model_dump(include={"spec", "memory_setbacks"})
+            task = Task.model_validate({**given, **devices, "deadline": deadline})
+            self.folder.task.write_text(task.model_dump_json(), "utf-8")
             self.engine_running = True
             extras.ensure(briefing.spec, self._installing)
             with self.uploader:

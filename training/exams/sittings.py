@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from django.db import transaction
@@ -81,7 +82,7 @@ def of_live(project: Project) -> Sitting | None:
     return of_each_live([project])[0]
 
 
-def of_each_live(projects: list[Project]) -> list[Sitting | None]:
+def of_each_live(projects: Sequence[Project]) -> list[Sitting | None]:
     """In one query, however many projects there are."""
     keys = [
         key_of(project.exam, of_round(live)) if project.exam and (live := live_round(project)) else ""

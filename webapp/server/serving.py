@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -72,6 +73,9 @@ class Serving:
             status = then()
         except Refusal as refusal:
             say(str(refusal))
+            status = 1
+        except Exception:  # or the hub would run on, with nothing left to end it
+            traceback.print_exc()
             status = 1
         connection.close()
         if status is not None:
