@@ -28,15 +28,16 @@ def place_jobs() -> None:
         moves.start(pk, devices, timezone.now())
     for pk in plan.displaced:
         moves.stop(pk, "displaced", timezone.now())
-    for pk, (cause, reason) in plan.waiting.items():
-        job = queued[pk]
-        if launching := demand.explain(job):
-            cause, reason = "busy", launching
-        if job.reason != reason and Job.objects.filter(pk=pk, state="queued").update(
-            cause=cause, reason=reason
-        ):
-            wake.job(pk)
-            wake.owner(job.owner_id)
+    changed = defaultdict(list)
+    for pk, why in plan.waiting.items():
+        why = ("busy", launching) if (launching := demand.explain(queued[pk])) else why
+        if queued[pk].reason != why[1]:
+            changed[why].append(pk)
+    for (cause, reason), jobs in changed.items():  # together, since a machine that joins changes them all
+        Job.objects.filter(pk__in=jobs, state="queued").update(cause=cause, reason=reason)
+        wake.send(wake.group("job", pk) for pk in jobs)
+        for owner in {queued[pk].owner_id for pk in jobs}:
+            wake.owner(owner)
 
 
 def as_waiting(job: Job) -> Waiting:

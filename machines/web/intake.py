@@ -14,8 +14,9 @@ from nodeagent.protocol.messages import Ack, Events, Orders
 
 logger = logging.getLogger(__name__)
 Reply = Ack | Orders | None
-PAUSE_SECONDS = 0.03  # between commits. Much of the cost of one is the same for any number of messages.
-MOST_EVENTS = 2000  # in a commit, so that machines which catch up do not hold up other writers
+PAUSE_SECONDS = 0.02  # between commits. Much of the cost of one is the same for any number of messages.
+FULL_COMMIT = 15  # messages, which need no pause to gather more
+MOST_EVENTS = 400  # in a commit, which a job that somebody watches may have to wait for
 
 
 class Intake:
@@ -26,10 +27,10 @@ class Intake:
         thread = ThreadPoolExecutor(1, "intake")
         self.commit = database_sync_to_async(routine.commit, thread_sensitive=False, executor=thread)
 
-    def take(self, heard: routine.Heard) -> "asyncio.Future[Reply]":
+    def take(self, heard: routine.Heard, watched: bool = False) -> "asyncio.Future[Reply]":
         """The reply comes after the commit. It is nothing if the message has to be dealt with alone."""
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self.waiting.append((heard, reply))
+        (self.waiting.appendleft if watched else self.waiting.append)((heard, reply))
         if not self.worker or self.worker.done():
             self.worker = asyncio.create_task(self.work())
         return reply
@@ -40,7 +41,7 @@ class Intake:
             for (_, future), reply in zip(batch, replies, strict=True):
                 if not future.done():  # its socket may have been killed
                     future.set_result(reply)
-            await asyncio.sleep(PAUSE_SECONDS)
+            await asyncio.sleep(0 if len(self.waiting) > FULL_COMMIT else PAUSE_SECONDS)
 
     def next_batch(self) -> list[tuple[routine.Heard, "asyncio.Future[Reply]"]]:
         batch, size = [], 0

@@ -80,7 +80,8 @@ class MachineSocket(Socket):
         except ValidationError:
             await self.hang_up(NOT_UNDERSTOOD)
             return
-        if reply := await intake.take((self.connection, message)):
+        watched = isinstance(message, Events) and wake.is_watched(self.connection.job)
+        if reply := await intake.take((self.connection, message), watched):
             if isinstance(message, Events) and (delay := ack_delay(message, self.connection.job, self.open)):
                 self.delayed.add(task := asyncio.create_task(self.send_after(delay, reply)))
                 task.add_done_callback(self.delayed.discard)

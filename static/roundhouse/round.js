@@ -16,7 +16,7 @@ for (const name of ["smooth", "logarithmic"]) {
 }
 
 listen(document.getElementById("round").dataset.socket, {
-  pause: 50,
+  pause: 25,
   ready: () => cursor,
   async receive(news) {
     cursor = news.cursor;

@@ -176,6 +176,8 @@ class Hub:
 class Node(Program):
     """Runs a join line as a shell would, through a proxy of its own."""
 
+    homes = []  # of those with the usual environment, of which only the first runs the self-test
+
     def __init__(self, hub, name, line, flags="", home=None, slow=True, **env):
         self.hub, self.name, self.folder = hub, name, hub.folder / f"{name}-{len(hub.nodes)}"
         self.home, self.controls = home or self.folder / "home", self.folder / "controls"
@@ -189,12 +191,16 @@ class Node(Program):
             ROUNDHOUSE_NODE_HOME=self.home, PYTHONPATH=instruments, TEST_CONTROLS=self.controls, **env
         )
         self.control("slow", slow)
-        self.starts = 0
+        self.starts, self.usual = 0, not env
         hub.nodes.append(self)
         self.start()
 
     def start(self):
         self.starts += 1
+        if self.usual:
+            if tested := next((file for home in Node.homes for file in home.glob("*/self-test.json")), None):
+                (self.controls / "self-test.json").write_bytes(tested.read_bytes())
+            Node.homes.append(self.home)
         super().__init__(
             ["sh", "-c", self.line], self.folder / f"{self.name}-{self.starts}.log", self.env, self.folder
         )

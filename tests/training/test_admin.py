@@ -3,9 +3,10 @@ from django.urls import reverse
 
 from tests.support.people import STUDENT
 from tests.support.stand_in import StandIn
-from training.models import Project, Promotion
+from training.models import AllowedService, Project, Promotion
 
-MODELS = [model for model in admin.site._registry if model._meta.app_label == "training"]
+# Those that belong to a project. The notifications' page has tests of its own.
+MODELS = [m for m in admin.site._registry if m._meta.app_label == "training" and m is not AllowedService]
 
 
 def url(name, view="changelist", *args):

@@ -1,5 +1,6 @@
 """Keeps a round's page up to date, from the event numbers that the page says it has."""
 
+import asyncio
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from training.web.round_views import live_context
 
 REDRAW_ON = {"state", "checkpoint", "validation", "damaged"}
 PARTS = ("head", "result", "exports", "details")
-REDRAW_SECONDS = 0.5
+REDRAW_SECONDS = 1
 
 
 class RoundSocket(PageSocket):
@@ -28,7 +29,8 @@ class RoundSocket(PageSocket):
     round: Round | None = None
     watched: Sequence[int] = ()  # the jobs whose news changes the page
     drawn_at = -math.inf
-    chart_stale = False
+    chart_stale = redraw_owed = False
+    reminder: asyncio.Task[None] | None = None  # brings a redraw that is owed, if no news does
 
     def find(self) -> Round | None:
         pk = self.scope["url_route"]["kwargs"]["pk"]
@@ -57,11 +59,23 @@ class RoundSocket(PageSocket):
             await self.listen(*groups)
             self.stale = True
         await self.send_json(news)
+        if self.redraw_owed and not self.reminder:
+            self.reminder = asyncio.create_task(self.remind())
+
+    async def remind(self) -> None:
+        await asyncio.sleep(self.drawn_at + REDRAW_SECONDS - time.monotonic())
+        self.reminder = None
+        await self.wake({})
+
+    async def disconnect(self, code: int) -> None:
+        if self.reminder:
+            self.reminder.cancel()
 
     def news(self) -> dict[str, Any] | None:
         """Lines and points go at once. The rest costs far more, and waits for its turn."""
         news: dict[str, Any] = {"parts": {}}
         due = time.monotonic() - self.drawn_at >= REDRAW_SECONDS
+        self.redraw_owed = not due
         if due or self.cursor is None:
             self.round = self.find()
         if not (round := self.round):
@@ -72,7 +86,7 @@ class RoundSocket(PageSocket):
             news["tail"] = log.before(round.jobs, self.cursor).model_dump()
         else:
             events, self.cursor, more = log.events_after(round.jobs, self.cursor)
-            self.stale = self.stale or more or not due
+            self.stale = self.stale or more
         self.chart_stale = self.chart_stale or any(event.kind in REDRAW_ON for event in events)
         steps = [event for event in events if event.kind == "step"]
         news["steps"] = (steps[-1].data if steps else round.job.latest.get("step", {})).get("steps")
