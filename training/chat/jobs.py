@@ -48,7 +48,7 @@ class Asked:
 def ask(model: Model, question: Question) -> Asked:
     round, key = model.round, uuid4().hex
     adapter = None if model.bare else round.adapter
-    about = {"method": round.method, "precision": round.options.get("precision", "auto")}
+    about = {"method": round.method, "precision": round.precision}
     question = question.model_copy(update=about | {"adapter": WEIGHTS + adapter.sha256 if adapter else ""})
     content = question.model_dump_json().encode()
     store.require_within(len(content), MOST_QUESTION_BYTES, "A conversation")

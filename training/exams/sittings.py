@@ -53,11 +53,8 @@ def key_of(exam: Exam, model: Model | Sitting) -> str:
 
 def of_round(round: Round) -> Model:
     label = f"{round}{' (partial)' if round.partial else ''}"
-    student, precision = (
-        (round.student, round.revision, round.parameters),
-        round.options.get("precision", "auto"),
-    )
-    return Model(label, *student, round.system, round.adapter, round.method, precision)
+    student = round.student, round.revision, round.parameters
+    return Model(label, *student, round.system, round.adapter, round.method, round.precision)
 
 
 def bare(round: Round) -> Model:

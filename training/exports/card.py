@@ -20,7 +20,7 @@ class Card(BaseModel):
 
 
 def write(round: Round) -> Card:
-    keeping.file_of(round, "peft")  # refuses a round that has made nothing
+    keeping.adapter_of(round)  # refuses a round that has made nothing
     sections = (opening, data, recipe, scores, files, system_prompt)
     parts = filter(None, ("\n".join(section(round)) for section in sections))
     return Card(name=f"{round.project.name}-round-{round.pk}.md", text="\n\n".join(parts) + "\n")

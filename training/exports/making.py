@@ -54,8 +54,7 @@ def offer(round: Round, quant: Quant | None) -> None:
 
 
 def require_exportable(round: Round, quant: Quant | None) -> None:
-    if not round.adapter:
-        raise Refusal(f"Round {round.pk} has no adapter: it is {round.status.state}.", 409)
+    keeping.adapter_of(round)
     if round.no_gguf_reason:
         raise Refusal(round.no_gguf_reason, 409)
     if round.whole_model and not quant:

@@ -6,7 +6,7 @@ from django.urls import reverse
 
 from machines.models import Job, StoredFile
 from nodeagent.protocol.exporting import FAMILIES
-from nodeagent.protocol.specs import WHOLE_MODEL, Method
+from nodeagent.protocol.specs import WHOLE_MODEL, Method, Precision
 from training.models.datasets import Dataset
 from training.models.exams import Exam, Sitting
 from training.models.projects import Project
@@ -102,6 +102,10 @@ class Round(Examined):
     @property
     def method(self) -> Method:
         return self.options.get("method", "lora")
+
+    @property
+    def precision(self) -> Precision:
+        return self.options.get("precision", "auto")
 
     @property
     def whole_model(self) -> bool:
