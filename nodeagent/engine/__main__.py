@@ -38,7 +38,7 @@ def main() -> None:
     elif arguments.follow:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # the first rank needs the others for its last step
-        from nodeagent.engine.ranks import follow
+        from nodeagent.engine.training.ranks import follow
 
         follow(arguments.path, arguments.follow[0], Connection(arguments.follow[1]))
     else:

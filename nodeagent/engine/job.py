@@ -17,8 +17,8 @@ from nodeagent.protocol.messages import Result
 MIB = 2**20
 Content = bytes | Callable[[], Iterable[bytes]]  # what is too large to hold comes in pieces, again if need be
 WORK = {
-    ("transformers", "train"): "nodeagent.engine.train:train",
-    ("transformers", "exam"): "nodeagent.engine.exam:sit",
+    ("transformers", "train"): "nodeagent.engine.training.train:train",
+    ("transformers", "exam"): "nodeagent.engine.exams.exam:sit",
     ("transformers", "chat"): "nodeagent.engine.chat:serve",
     ("transformers", "export"): "nodeagent.engine.export.exporting:export",
     ("llama.cpp", "exam"): "nodeagent.engine.export.proof:sit",

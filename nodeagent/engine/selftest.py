@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from nodeagent.engine import devices, lora
-from nodeagent.engine.examples import Sequence
-from nodeagent.engine.passes import padded_losses
+from nodeagent.engine import devices
+from nodeagent.engine.models import lora
+from nodeagent.engine.tokens.examples import Sequence
+from nodeagent.engine.training.passes import padded_losses
 from nodeagent.protocol.messages import DeviceInfo, Inventory
 
 

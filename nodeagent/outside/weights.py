@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file, save_file
 
-from nodeagent.engine import fetching
+from nodeagent.engine.models import fetching
 from nodeagent.protocol import adapter
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Student

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from nodeagent.engine.job import Job
-from nodeagent.engine.train import Training
+from nodeagent.engine.training.train import Training
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
 from nodeagent.protocol.specs import TRAIN_ROWS, VALIDATION_ROWS, Recipe, Student, TrainSpec

@@ -19,11 +19,12 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from nodeagent.engine import devices, fetching, students
-from nodeagent.engine.exam import Sitter
+from nodeagent.engine import devices
+from nodeagent.engine.exams.exam import Sitter
+from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.job import Job
-from nodeagent.engine.rendering import Renderer
-from nodeagent.engine.sitting import Sitting
+from nodeagent.engine.models import fetching, students
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
 from nodeagent.protocol.specs import ANSWERS, EXAM_ROWS, Answer, ExamSpec, Student

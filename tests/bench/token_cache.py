@@ -48,10 +48,10 @@ def measure(root, way):
     sys.modules["torch"] = None  # its import's own peak would hide ours
     from huggingface_hub import snapshot_download
 
-    from nodeagent.engine import token_cache
-    from nodeagent.engine.examples import Encoder
     from nodeagent.engine.job import Job
-    from nodeagent.engine.rendering import Renderer
+    from nodeagent.engine.tokens import token_cache
+    from nodeagent.engine.tokens.examples import Encoder
+    from nodeagent.engine.tokens.rendering import Renderer
 
     job = Job(JobFolder(root))
     spec, path = job.task.spec, job.folder.inputs / TRAIN_ROWS

@@ -18,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nodeagent.engine import plan
+from nodeagent.engine.training import plan
 from nodeagent.protocol.events import EVENT
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
@@ -26,7 +26,7 @@ from nodeagent.protocol.specs import TRAIN_ROWS, VALIDATION_ROWS, Recipe, Studen
 
 WORKLOADS = ["intents", "chat", "unshared"]
 BATCH = 16
-GPU_TESTS = [f"tests/nodeagent/engine/test_{name}.py" for name in ("fast", "methods", "numerics", "ranks")]
+GPU_TESTS = [f"tests/nodeagent/engine/{name}" for name in ("losses", "models", "training")]
 PROBES = [sys.executable, "-m", "tests.bench.training_probes"]
 
 

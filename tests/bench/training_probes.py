@@ -57,9 +57,9 @@ def peak(device):
 def prepared(device, student, path, batch):
     from huggingface_hub import snapshot_download
 
-    from nodeagent.engine import fetching, lora, methods
-    from nodeagent.engine.examples import Sequence
-    from nodeagent.engine.rendering import Renderer
+    from nodeagent.engine.models import fetching, lora, methods
+    from nodeagent.engine.tokens.examples import Sequence
+    from nodeagent.engine.tokens.rendering import Renderer
     from tests.nodeagent.engine.jobs import load
 
     folder = student if Path(student).is_dir() else snapshot_download(student, allow_patterns=fetching.WANTED)
@@ -74,7 +74,7 @@ def prepared(device, student, path, batch):
 
 def work(device, *arguments):
     """The arithmetic that the timed steps need: nothing for masked attention, and nothing computed twice."""
-    from nodeagent.engine.prefix_tree import Tree
+    from nodeagent.engine.losses.prefix_tree import Tree
 
     model, steps = prepared(device, *arguments)
     layers, head = model.get_decoder().layers, model.get_output_embeddings().weight.numel()
@@ -93,7 +93,9 @@ def work(device, *arguments):
 
 def gradient(device, *arguments):
     """The first step's, in fp32, against transformers' own loss on padded batches of four."""
-    from nodeagent.engine import fast, lora, memory, prefix_tree
+    from nodeagent.engine import memory
+    from nodeagent.engine.losses import fast, prefix_tree
+    from nodeagent.engine.models import lora
     from tests.nodeagent.engine.jobs import padded_batch
 
     model, (rows, *_) = prepared(device, *arguments)

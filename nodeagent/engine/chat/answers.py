@@ -7,9 +7,9 @@ import torch
 from jinja2 import TemplateError
 from transformers import TopPLogitsWarper
 
-from nodeagent.engine import students
 from nodeagent.engine.chat.speakers import Speaker
-from nodeagent.engine.rendering import MARK, Renderer
+from nodeagent.engine.models import students
+from nodeagent.engine.tokens.rendering import MARK, Renderer
 from nodeagent.protocol.chat import Question, Sampling
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Message

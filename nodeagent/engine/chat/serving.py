@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 import torch
 
-from nodeagent.engine import fetching, rendering
 from nodeagent.engine.chat.answers import Answer, TooLong
 from nodeagent.engine.chat.speakers import Speakers
 from nodeagent.engine.job import Job, ran_out
+from nodeagent.engine.models import fetching
+from nodeagent.engine.tokens import rendering
 from nodeagent.protocol.chat import GONE, QUESTION, ChatSpec, Question
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Piece

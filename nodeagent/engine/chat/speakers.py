@@ -12,8 +12,9 @@ import torch
 from transformers import DynamicCache, DynamicLayer
 
 from nodeagent import resources
-from nodeagent.engine import devices, lora, precision, students
+from nodeagent.engine import devices, precision
 from nodeagent.engine.job import MIB, Job
+from nodeagent.engine.models import lora, students
 from nodeagent.protocol import adapter
 from nodeagent.protocol.chat import ChatSpec, Question
 

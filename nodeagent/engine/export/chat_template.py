@@ -3,7 +3,7 @@ around it."""
 
 import gguf
 
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.tokens.rendering import Renderer
 
 ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 SYSTEM = """

@@ -13,11 +13,11 @@ from typing import Any
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from nodeagent.engine import fetching
 from nodeagent.engine.export import llama_cpp, merging, updates, writing
 from nodeagent.engine.export.families import Model
 from nodeagent.engine.export.updates import Update
 from nodeagent.engine.job import Job
+from nodeagent.engine.models import fetching
 from nodeagent.protocol import adapter, units
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.exporting import (
@@ -111,7 +111,7 @@ def write_merged(
 ) -> list[str]:
     # These import transformers, which the adapter file that follows every round does without.
     from nodeagent.engine.export import chat_template, modelfile, settings, vocabulary
-    from nodeagent.engine.rendering import for_student
+    from nodeagent.engine.tokens.rendering import for_student
 
     job.phase("Reading the student")
     config, renderer = settings.read(model.folder), for_student(model.folder)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nodeagent.engine.export import go_template, layout, vocabulary
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.exporting import ExportSpec
 

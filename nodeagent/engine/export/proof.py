@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nodeagent.engine import fetching
-from nodeagent.engine.examples import Sequence
+from nodeagent.engine.exams.sitting import Question, Sitting
 from nodeagent.engine.export import llama_cpp, settings
 from nodeagent.engine.export.llama_cpp import DeclinedError, Server
 from nodeagent.engine.export.writing import carry_on
 from nodeagent.engine.job import Ending, Job
-from nodeagent.engine.rendering import Renderer
-from nodeagent.engine.sitting import Question, Sitting
+from nodeagent.engine.models import fetching
+from nodeagent.engine.tokens.examples import Sequence
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.exporting import LLAMA_SERVER, MERGED_GGUF
 from nodeagent.protocol.messages import Result
 from nodeagent.protocol.specs import Answer, ExamSpec

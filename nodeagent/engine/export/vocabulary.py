@@ -8,7 +8,7 @@ import gguf
 from gguf import TokenType
 
 from nodeagent.engine.export.updates import INSTEAD
-from nodeagent.engine.rendering import QUESTION, Renderer
+from nodeagent.engine.tokens.rendering import QUESTION, Renderer
 from nodeagent.protocol.errors import Refusal
 
 SPACE = "▁"

@@ -10,9 +10,9 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
-from nodeagent.engine.examples import Sequence
 from nodeagent.engine.job import Job
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.tokens.examples import Sequence
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol import adapter, checkpoint, specs
 from nodeagent.protocol.events import EVENT
 from nodeagent.protocol.folder import JobFolder, Task

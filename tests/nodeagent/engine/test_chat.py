@@ -8,9 +8,9 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from nodeagent.engine import students
 from nodeagent.engine.chat import answers, serving, speakers
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.models import students
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.chat import GONE, QUESTION, ChatSpec, Question, Sampling
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.specs import Student

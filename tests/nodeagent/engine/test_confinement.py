@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from nodeagent.engine import fetching
+from nodeagent.engine.models import fetching
 from nodeagent.protocol import adapter
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Student

@@ -8,7 +8,8 @@ from unittest.mock import Mock
 
 import torch
 
-from nodeagent.engine import job, selftest, students
+from nodeagent.engine import job, selftest
+from nodeagent.engine.models import students
 from nodeagent.protocol.folder import JobFolder
 from nodeagent.protocol.messages import Inventory
 from tests.nodeagent.engine.jobs import question, stop_at

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import Qwen2Config
 
-from nodeagent.engine import devices, memory, students
+from nodeagent.engine import devices, memory
+from nodeagent.engine.models import students
 from tests.nodeagent.engine.jobs import chat, question, stop_at
 
 ROWS = [chat("abcdefghijkl"[n] * (60 + n), f"{n}") for n in range(12)]  # with no beginning to share

@@ -12,8 +12,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from nodeagent.engine import fetching, students
 from nodeagent.engine.job import Job
+from nodeagent.engine.models import fetching, students
 from nodeagent.outside import weights
 from nodeagent.outside.__main__ import deliver_all
 from nodeagent.outside.callback import RoundhouseCallback

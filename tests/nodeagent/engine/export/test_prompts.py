@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from jinja2 import TemplateError
 
 from nodeagent.engine.export import modelfile, vocabulary
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.exporting import MODELFILE, OLLAMA_REQUEST
 from nodeagent.protocol.rows import with_system
 from tests.nodeagent.engine.export.students import TEXTS, export, made, make_student, pack, serving

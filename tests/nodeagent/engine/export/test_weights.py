@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nodeagent.engine.export import families, merging
-from nodeagent.engine.rendering import Renderer
+from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.exporting import FAMILIES
 from nodeagent.protocol.rows import with_system
 from tests.nodeagent.engine.export.students import (

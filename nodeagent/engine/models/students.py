@@ -1,0 +1,144 @@
+"""Loads a student, bare or with what a round has made of it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+
+from nodeagent.engine import precision
+from nodeagent.engine.job import Job, ran_out
+from nodeagent.engine.models import lora
+from nodeagent.engine.models.fetching import first_line, require_self_contained
+from nodeagent.protocol import adapter
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.events import Loaded
+from nodeagent.protocol.specs import Method, Precision
+
+# Of a row's length. SmolLM2-135M's end token is 0.014 from a twin; after instruction tuning, 0.14.
+TWIN_DISTANCE = 0.05
+
+
+def ready(
+    job: Job,
+    folder: Path,
+    revision: str,
+    device: torch.device,
+    archive: Path | None = None,
+    method: Method = "lora",
+    wanted: Precision = "auto",
+) -> Any:
+    """The model that answers: the student, with whatever a round has made of it in `archive`."""
+    if archive and adapter.is_model(archive):
+        return load_archive(job, archive, revision, device, wanted).eval()
+    if method == "scratch" and not archive:
+        return untrained(job, folder, revision, device, precision.choose(device, wanted), seed=0).eval()
+    model = load(job, folder, revision, device, wanted, method == "qlora")
+    if archive:
+        model = lora.attach_saved(model, archive)
+        # Merging is faster, but fewer bits would round much of a small adapter away.
+        exact = model.dtype == torch.float32 and method != "qlora"
+        model = model.merge_and_unload() if exact else model.get_base_model()
+    return model.eval()
+
+
+def load_archive(job: Job, archive: Path, revision: str, device: torch.device, wanted: Precision) -> Any:
+    with tempfile.TemporaryDirectory(dir=job.folder.root) as folder:
+        adapter.extract(archive, Path(folder))
+        require_self_contained(Path(folder))
+        return load(job, Path(folder), revision, device, wanted)
+
+
+def load(
+    job: Job,
+    folder: Path,
+    revision: str,
+    device: torch.device,
+    wanted: Precision = "auto",
+    four_bits: bool = False,
+) -> Any:
+    job.phase("Loading the student")
+    transformers.logging.disable_progress_bar()
+    dtype = precision.choose(device, wanted)
+    options = {"quantization_config": nf4(dtype)} if four_bits else {}
+    with refusing("with safetensors weights", OSError, ValueError, SafetensorError, StrictDataclassError):
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise Refusal(f"The student's files lack {len(missing)} of its weights, such as {missing[0]}.")
+    if wanted == "auto" and dtype == torch.float16 and precision.overflows(model):
+        precision.widen(model)
+        job.log(precision.WIDENED)
+    announce(job, model, revision, "NF4 weights, " * four_bits)
+    return model
+
+
+def untrained(
+    job: Job, folder: Path, revision: str, device: torch.device, dtype: torch.dtype, seed: int
+) -> Any:
+    """A model of the student's shape. It is drawn on the CPU, so that a seed means the same on any device."""
+    job.phase("Loading the student")
+    torch.manual_seed(seed)
+    # The config is its owner's own work, and a wrong value in it can raise anything.
+    with refusing("with a config.json that describes it", Exception):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    announce(job, model.to(device), revision, "random weights, ")
+    return model
+
+
+@contextmanager
+def refusing(needs: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        if ran_out(error):
+            raise MemoryError from error
+        raise Refusal(
+            "The student cannot be loaded. It must be a causal language model that transformers knows, "
+            f"{needs}. {first_line(error)}"
+        ) from error
+
+
+def nf4(dtype: torch.dtype) -> Any:
+    if not find_spec("bitsandbytes"):
+        raise Refusal("QLoRA needs bitsandbytes, which this machine lacks: pip install bitsandbytes.")
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def announce(job: Job, model: Any, revision: str, how: str) -> None:
+    count, dtype = model.num_parameters(), precision.NAMES[model.dtype]
+    text = f"Loaded revision {revision[:12]}: {count:,} parameters, {how}{dtype} on {model.device}."
+    job.emit(Loaded(revision=revision, parameters=count, family=model.config.model_type, text=text))
+
+
+def context_length(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**30
+
+
+@torch.no_grad()
+def cannot_say(model: Any, token: int) -> bool:
+    """Tokens that pretraining never saw end up with the same row in the head. LoRA leaves the head as it
+    is, so no adapter can make one of them likelier than its twins."""
+    head = model.get_output_embeddings().weight
+    row = head[token].float()
+    distances = torch.cat([(part.float() - row).norm(dim=1) for part in head.split(4096)])
+    return int((distances <= TWIN_DISTANCE * row.norm()).sum()) > 1

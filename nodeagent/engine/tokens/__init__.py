@@ -1,0 +1,1 @@
+"""From rows to token sequences, and the cache that keeps those."""

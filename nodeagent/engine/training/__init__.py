@@ -1,0 +1,1 @@
+"""A `train` job: its loop, its plan and its steps, on one device or several."""

@@ -1,0 +1,150 @@
+"""A model with its optimiser: takes a step, measures a loss, and gives or takes all of its state."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nodeagent.engine import devices, memory, precision
+from nodeagent.engine.job import Job
+from nodeagent.engine.losses import check
+from nodeagent.engine.models import lora, methods
+from nodeagent.engine.tokens.examples import Sequence
+from nodeagent.engine.training.passes import OnPass, Work
+from nodeagent.engine.training.ranks import Ranks
+from nodeagent.protocol import tensors as tensor_files
+from nodeagent.protocol.checkpoint import Progress, section
+from nodeagent.protocol.specs import Recipe
+from nodeagent.protocol.tensors import Lazy, Stored
+
+SMALLEST_PASS = 256
+OUT_OF_MEMORY = (
+    "Out of memory, even with the smallest passes and gradient checkpointing. "
+    "Use a smaller student, a shorter maximum length, QLoRA or a machine with more memory."
+)
+
+
+class Learner:
+    def __init__(self, job: Job, model: Any, recipe: Recipe, progress: Progress, ranks: Ranks) -> None:
+        self.job, self.model, self.recipe, self.progress, self.ranks = job, model, recipe, progress, ranks
+        self.parameters = lora.parameters(model)
+        self.weights = methods.weights(model, recipe)
+        self.optimiser = methods.optimiser(list(self.parameters.values()), recipe)
+        self.best: Stored = {}
+        self.smallest_pass = SMALLEST_PASS
+        if progress.overflowed and self.in_fp16:
+            precision.widen(model)
+        objection = memory.retrying(partial(check.objection, model), lambda: False, OUT_OF_MEMORY)
+        self.fast = not objection
+        if objection:
+            job.log(f"Training in padded batches, which is slower, because {objection}.")
+
+    @property
+    def in_fp16(self) -> bool:
+        return precision.of(self.model) == torch.float16
+
+    def step(
+        self, sequences: list[Sequence], lr: float, on_pass: OnPass = lambda _: None
+    ) -> tuple[float, float]:
+        """Returns the loss and the gradient norm. If either is not finite, the weights stay as they were."""
+        loss, norm, scale = self._gradient(sequences, on_pass)
+        if not math.isfinite(loss + norm) and self.in_fp16 and self.recipe.precision == "auto":
+            self.job.log(precision.WIDENED)
+            self.progress.overflowed = True
+            precision.widen(self.model)
+            loss, norm, scale = self._gradient(sequences, on_pass)
+        if math.isfinite(loss + norm):
+            if (factor := min(1.0, 1 / (norm + 1e-6)) / scale) != 1:  # clips the norm at one
+                torch._foreach_mul_(self._gradients(), factor)
+            for group in self.optimiser.param_groups:
+                group["lr"] = lr
+            self.optimiser.step()
+            self.ranks.spread()
+        return loss, norm
+
+    def _gradient(self, sequences: list[Sequence], on_pass: OnPass) -> tuple[float, float, float]:
+        """fp16 finds its loss scale by overflowing. Skipping those steps would leave their examples out."""
+        for scale in precision.scales(self.progress.scaler) if self.in_fp16 else [1.0]:
+            loss = self._mean_loss(sequences, scale, on_pass)
+            norm = torch.nn.utils.get_total_norm(self._gradients()).item() / scale
+            if math.isfinite(loss + norm) and self.in_fp16:
+                self.progress.scaler = precision.after_success(self.progress.scaler, scale)
+            if math.isfinite(norm) or not math.isfinite(loss):
+                break
+        return loss, norm, scale
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def measure(self, sequences: list[Sequence]) -> float:
+        return self._mean_loss(sequences, None, lambda _: None)
+
+    def _mean_loss(self, sequences: list[Sequence], scale: float | None, on_pass: OnPass) -> float:
+        # Dividing by the tokens of the whole step makes its passes, on all ranks, add up to one large batch.
+        tokens = sum(int(sequence.trained.sum()) for sequence in sequences)
+        weight, progress = scale and scale / tokens, self.progress
+
+        def compute() -> float:
+            dtype = precision.of(self.model)
+            work = Work(sequences, weight, progress.pass_tokens, progress.recompute, self.fast, dtype)
+            return self.ranks.run(work, on_pass)
+
+        return memory.retrying(compute, self.economise, OUT_OF_MEMORY) / tokens
+
+    def economise(self) -> bool:
+        """Trades speed for memory, with the same mathematics. False when nothing is left to trade."""
+        progress = self.progress
+        if progress.pass_tokens > self.smallest_pass:
+            progress.pass_tokens //= 2
+            self.job.log(f"Short of memory: going on with passes of {progress.pass_tokens:,} tokens.")
+        elif not progress.recompute and self.model.supports_gradient_checkpointing:
+            progress.recompute = True
+            self.job.log("Short of memory: going on with gradient checkpointing.")
+        else:
+            return False
+        return True
+
+    def keep_as_best(self, weights: Stored | None = None) -> None:
+        """On disk, since a full model has no room for a second copy."""
+        path = self.job.folder.root / "best"
+        self.job.write(path, tensor_files.write(weights or lazily(self.weights), {}).pieces)
+        self.best = tensor_files.read(path)[1]
+
+    def tensors(self) -> dict[str, np.ndarray | Lazy]:
+        """Views of the state, which are good until the next step."""
+        optimiser = {
+            f"{name}:{slot}": value
+            for name, parameter in self.parameters.items()
+            for slot, value in self.optimiser.state.get(parameter, {}).items()
+        }
+        sections = {
+            "adapter": lazily(self.weights),
+            "best": self.best if self.progress.best_step != self.progress.step else {},
+            "optimiser": lazily(optimiser),
+            "rng": lazily(devices.rng_states(self.model.device)),
+        }
+        return {f"{part}/{name}": value for part, group in sections.items() for name, value in group.items()}
+
+    def restore(self, tensors: Stored) -> None:
+        lora.copy_into(self.weights, section(tensors, "adapter"))
+        if self.progress.best_step is not None:
+            self.keep_as_best(section(tensors, "best"))
+        for key, value in section(tensors, "optimiser").items():
+            name, _, slot = key.partition(":")
+            self.optimiser.state[self.parameters[name]][slot] = lora.tensor(value).to(self.model.device)
+        states = {name: lora.tensor(value) for name, value in section(tensors, "rng").items()}
+        devices.restore_rng(self.model.device, states)
+
+
+def lazily(tensors: dict[str, torch.Tensor]) -> Stored:
+    def pieces(tensor: torch.Tensor) -> Iterator[bytes]:
+        for piece in tensor.detach().flatten().split(tensor_files.PIECE // tensor.itemsize):
+            yield piece.cpu().numpy().tobytes()
+
+    return {
+        name: Lazy(tuple(each.shape), np.dtype(str(each.dtype).removeprefix("torch.")), partial(pieces, each))
+        for name, each in tensors.items()
+    }
