@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import missing
 
+os.environ["USE_HUB_KERNELS"] = "NO"  # as in an engine's own process
 CATCH_ALL = ("machines.tasks", "machines.web.intake")  # they log an error, and go on
 
 

@@ -9,10 +9,10 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from nodeagent.engine import allocator
+from nodeagent.engine import allocator, libraries
 from nodeagent.engine.job import Job
 from nodeagent.lifetime import die_with_parent
-from nodeagent.protocol.folder import JobFolder
+from nodeagent.protocol.folder import JobFolder, Task
 
 
 def main() -> None:
@@ -32,12 +32,14 @@ def main() -> None:
     gc.set_threshold(100_000)  # importing torch makes millions of objects that are there to stay
 
     if arguments.self_test:
+        libraries.hide_unwanted(None)
         from nodeagent.engine.selftest import self_test
 
         self_test(arguments.path)
     elif arguments.follow:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # the first rank needs the others for its last step
+        libraries.hide_unwanted(Task.model_validate_json(JobFolder(arguments.path).task.read_bytes()).spec)
         from nodeagent.engine.training.ranks import follow
 
         follow(arguments.path, arguments.follow[0], Connection(arguments.follow[1]))
@@ -47,10 +49,7 @@ def main() -> None:
             allocator.restart_tuned()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: job.interrupt("signal"))
-        if job.task.spec.kind == "export" or getattr(job.task.spec, "runtime", "") == "llama.cpp":
-            # transformers imports torch wherever it finds it, which costs these jobs 4 s and 300 MB.
-            sys.modules["torch"] = None  # type: ignore[assignment]
-            os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or the log says that torch is missing
+        libraries.hide_unwanted(job.task.spec)
         job.run()
     sys.stdout.flush()
     os._exit(0)  # all is on disk, and taking torch apart costs seconds

@@ -119,7 +119,8 @@ def test_a_whole_model_stays_beside_the_student_if_there_is_room(jobs, monkeypat
     assert len(chat.events("loaded")) == loads
 
 
-def test_a_qlora_adapter_answers_as_it_does_in_its_exam(jobs):
+def test_a_qlora_adapter_answers_as_it_does_in_its_exam(jobs, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # which has its own way
     archive = jobs.train(method="qlora", lr=0.05).output()
     chat = Chat(jobs, method="qlora")
     key = chat.ask("1 + 1", adapter=chat.add("adapter-q", archive), method="qlora", max_tokens=6)

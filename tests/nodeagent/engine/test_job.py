@@ -6,6 +6,7 @@ import sys
 import time
 from unittest.mock import Mock
 
+import pytest
 import torch
 
 from nodeagent.engine import job, selftest
@@ -13,6 +14,7 @@ from nodeagent.engine.models import students
 from nodeagent.protocol.folder import JobFolder
 from nodeagent.protocol.messages import Inventory
 from tests.nodeagent.engine.jobs import question, stop_at
+from tests.support.processes import environment
 
 
 def full_disk(*_):
@@ -35,6 +37,18 @@ def test_signals_give_a_snapshot_and_a_repeated_one_does_not_abort_the_save(jobs
     assert run.ending == ("snapshot", "signal")
     assert run.checkpoint[0].progress.step == len(run.losses) > 0
     assert not list(run.folder.outputs.iterdir())
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_an_engine_fetches_no_code_and_loads_bitsandbytes_only_for_qlora(jobs, method):
+    run = jobs.training(method=method, max_steps=1)
+    command = [sys.executable, "-X", "importtime", "-m", "nodeagent.engine", run.folder.root]
+    lines = subprocess.run(command, env=environment(), capture_output=True, text=True).stderr.splitlines()
+    imported = {line.split()[-1] for line in lines if line.startswith("import time:")}
+    assert run.folder.read_result().outcome == "done"
+    assert ("bitsandbytes.nn" in imported) == (method == "qlora")
+    assert not [name for name in imported if name.startswith("kernels.")]
+    assert not [line for line in lines if "kernels-community" in line]
 
 
 def test_a_stop_before_the_first_step_saves_nothing(jobs):

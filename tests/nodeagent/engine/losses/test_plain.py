@@ -39,8 +39,8 @@ def gradients(model, losses):
 )
 def test_losses_and_gradients_equal_the_plain_ones_whole_or_in_chunks(student, monkeypatch, family, config):
     model = adapted(load(student(family, **config)))
-    plain = torch.cat([plain_losses(model, sequence) for sequence in SEQUENCES])
-    expected = plain, gradients(model, plain)
+    simply = torch.cat([plain_losses(model, sequence) for sequence in SEQUENCES])
+    expected = simply, gradients(model, simply)
     for logits in (plain.CHUNK_LOGITS, 5 * 258):
         monkeypatch.setattr(plain, "CHUNK_LOGITS", logits)
         losses = token_losses(model, SEQUENCES)
