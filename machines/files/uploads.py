@@ -24,8 +24,7 @@ def begin(owner_id: int, attempt: Attempt | None, name: str, size: int, sha256: 
     unusable = [State.DAMAGED] if attempt else [State.DAMAGED, State.STORED]
     file = StoredFile.objects.filter(**fields).exclude(state__in=unusable).first() if sha256 else None
     if not file:
-        quota.require(owner_id, size, can_wait=bool(attempt))
-        store.require_room(2 * size)  # the pieces, and the file made from them
+        quota.require(owner_id, size, can_wait=bool(attempt), in_pieces=True)
         file = StoredFile.objects.create(**fields, state=State.RECEIVING if size else State.ASSEMBLING)
         assemble.soon(file)
     return file
@@ -40,7 +39,6 @@ def add_piece(file: StoredFile, offset: int, data: bytes, sha256: str) -> Stored
         raise Refusal(f"This piece does not fit: {file.name} was announced with {file.size:,} bytes.")
     # Again, since uploads that began together each fitted alone.
     quota.require(file.owner_id, len(data), can_wait=bool(file.attempt_id))
-    store.require_room(len(data))
     path, size, digest = store.write([data])
     state = State.ASSEMBLING if offset + size == file.size else State.RECEIVING
     unchanged = StoredFile.objects.filter(pk=file.pk, state=State.RECEIVING, received=offset)
@@ -50,7 +48,9 @@ def add_piece(file: StoredFile, offset: int, data: bytes, sha256: str) -> Stored
         assemble.soon(file)
     else:
         store.erase([path])
-    return StoredFile.objects.get(pk=file.pk)
+    if not (now := StoredFile.objects.filter(pk=file.pk).first()):  # its attempt has ended meanwhile
+        raise Refusal(f"There is no upload {file.pk} any longer.", 404)
+    return now
 
 
 @chore(lambda: StoredFile.objects.filter(state=State.ASSEMBLING))

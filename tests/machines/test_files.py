@@ -2,6 +2,7 @@ import hashlib
 
 import pytest
 
+from machines.files import store
 from machines.models import StoredFile
 from tests.support.stand_in import StandIn, body
 
@@ -21,6 +22,19 @@ def test_an_upload_goes_on_from_where_the_hub_is(owner):
     assert owner.api("PUT", f"{path}?offset=3&sha256={'0' * 64}", b"def")["received"] == 3  # damaged
     assert owner.api("PUT", f"{path}?offset=3", b"def")["state"] == "stored"
     assert StoredFile.objects.get().open().read() == b"abcdef"
+
+
+def test_a_piece_of_an_upload_that_is_deleted_meanwhile_is_refused_and_leaves_nothing(owner, monkeypatch):
+    upload, write, written = announce(owner, b"abcdef"), store.write, []
+
+    def write_and_lose(chunks):
+        written.append(write(chunks))
+        StoredFile.objects.all().delete()
+        return written[0]
+
+    monkeypatch.setattr(store, "write", write_and_lose)
+    assert "no upload" in owner.refusal("PUT", f"uploads/{upload['id']}?offset=0", b"abc")
+    assert not StoredFile(path=written[0][0], size=3).is_there
 
 
 def test_a_file_with_another_hash_is_not_stored(owner):

@@ -60,7 +60,6 @@ def fetch(dataset: Dataset) -> StoredFile:
     with store.scratch() as folder:
         path, name = hub.fetch(*remote, folder, limits())
         quota.require(dataset.owner_id, path.stat().st_size)
-        store.require_room(path.stat().st_size)
         with path.open("rb") as file:
             source = store.save(dataset.owner_id, name, iter(lambda: file.read(store.CHUNK_BYTES), b""))
     Dataset.objects.filter(pk=dataset.pk).update(source=source)
@@ -69,7 +68,6 @@ def fetch(dataset: Dataset) -> StoredFile:
 
 def read(dataset: Dataset, source: StoredFile) -> dict[str, Any]:
     quota.require(dataset.owner_id, source.size)
-    store.require_room(source.size)
     with store.on_disk(source) as path:
         mapping = Mapping(**dataset.mapping)
         dataset.columns = readers.columns(path, source.name, limits(), mapping)

@@ -6,7 +6,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from machines import wake
-from machines.files import quota, store
+from machines.files import quota
 from machines.jobs import moves
 from machines.jobs.placement import Needs
 from machines.models import Job
@@ -35,8 +35,7 @@ def ensure(round: Round, quant: Quant | None) -> Export:
         if found.job.state == Job.State.DONE:
             proving.begin(found)
         return Export.objects.with_files().get(pk=found.pk)
-    quota.require(round.project.owner_id, size_of(round, quant))
-    store.require_room(2 * size_of(round, quant))  # its pieces, and then the whole
+    quota.require(round.project.owner_id, size_of(round, quant), in_pieces=True)
     with transaction.atomic():
         Round.objects.select_for_update(no_key=True).get(pk=round.pk)
         export = round.exports.filter(adapter=round.adapter, quant=quant or "").first() or record(

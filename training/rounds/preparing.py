@@ -59,7 +59,6 @@ def split_and_release(round: Round, options: Options) -> None:
     datasets, owner = list(round.datasets.order_by("pk")), round.project.owner_id
     size = sum(dataset.file.size for dataset in datasets if dataset.file)
     quota.require(owner, size)
-    store.require_room(size)
     wish = sides.Wish(datasets, round.exam_source, round.exam_rows, round.scorer, options.no_exam)
     settled = sides.settle(round.project_id, wish)
     usable = settled.rows.where(settled.allowed)
