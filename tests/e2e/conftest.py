@@ -1,3 +1,5 @@
+import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -8,28 +10,72 @@ import pytest
 from tests.support import missing
 from tests.support.chaos import unbroken_weights
 from tests.support.long_round import STEPS
-from tests.support.processes import Hub
+from tests.support.processes import BIN, Hub, Node, environment
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Gives what `make(folder)` returns, which only the first of pytest's workers to ask has to run."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def once(make):
+        with (shared / f"{make.__name__}.json").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            if not (made := file.read()):
+                file.write(made := json.dumps(make(tmp_path_factory.mktemp(make.__name__))))
+        return json.loads(made)
+
+    return once
+
+
+@pytest.fixture(scope="session", autouse=True)
+def self_test(once):
+    def self_test(folder):
+        command = [BIN / "python", "-m", "nodeagent.engine", "--self-test", folder / "found"]
+        subprocess.run(command, env=environment(), check=True)
+        return (folder / "found").read_text()
+
+    Node.self_test = once(self_test)
 
 
 @pytest.fixture
-def start_hub(tmp_path):
+def start_hub(tmp_path, once):
+    """The hub has the owner ada, unless it is `empty`."""
+
+    def first_owner(folder):
+        env = environment(ROUNDHOUSE_HOME=folder)
+        return str(folder), subprocess.check_output([BIN / "roundhouse", "token", "ada"], env=env, text=True)
+
+    def start_hub(*flags, empty=False, home=tmp_path / "hub", **how):
+        folder, token = once(first_owner)
+        if not empty:
+            shutil.copytree(folder, home, dirs_exist_ok=True)
+        hub = hubs.enter_context(closing(Hub(tmp_path, *flags, home=home, **how)))
+        return hub if empty else hub.sign_in(token.strip())
+
     with ExitStack() as hubs:
-        yield lambda *flags, **how: hubs.enter_context(closing(Hub(tmp_path, *flags, **how)))
+        yield start_hub
 
 
 @pytest.fixture
 def hub(start_hub):
-    hub = start_hub().sign_up()
+    hub = start_hub()
     yield hub
     for log in hub.folder.glob("hub-*.log"):
         assert "Traceback" not in log.read_text()
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory, tiny_student):
+def unbroken(once, tiny_student):
     """The hash of the weights that a long round gives when nothing goes wrong."""
-    with closing(Hub(tmp_path_factory.mktemp("unbroken"), lease=60).sign_up()) as hub:
-        return unbroken_weights(hub, tiny_student, STEPS)
+
+    def unbroken(folder):
+        with closing(Hub(folder, lease=60).sign_up()) as hub:
+            return unbroken_weights(hub, tiny_student, STEPS)
+
+    return once(unbroken)
 
 
 class SmallDisk:

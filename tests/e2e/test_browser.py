@@ -8,26 +8,14 @@ from peft import PeftModel
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM
 
+from tests.support.browsing import PASSWORD, create_first_account, sign_in
 from tests.support.long_round import write_data
 from tests.support.processes import Node
 
-PASSWORD = "a long walk to the yard"
-
-
-def sign_in(page, hub, name):
-    page.goto(hub.url)
-    page.get_by_label("Username").fill(name)
-    page.get_by_label("Password").fill(PASSWORD)
-    page.get_by_role("button", name="Sign in").click()
-
 
 def test_from_the_first_account_to_a_downloaded_adapter(start_hub, new_page, tiny_student, tmp_path):
-    hub, page = start_hub(lease=60), new_page()
-    page.goto(hub.setup_link)
-    page.get_by_label("Username").fill("ada")
-    page.get_by_label("Password", exact=True).fill(PASSWORD)
-    page.get_by_label("Password confirmation").fill(PASSWORD)
-    page.get_by_role("button", name="Create the account").click()
+    hub, page = start_hub(empty=True, lease=60), new_page()
+    create_first_account(page, hub)
     page.get_by_role("link", name="Account of ada").click()
     page.get_by_role("button", name="Sign out").click()
     assert page.goto(hub.setup_link).status == 404

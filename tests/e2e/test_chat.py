@@ -6,12 +6,12 @@ import openai
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.browsing import create_first_account
 from tests.support.processes import wait_for
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
 MARKUP = "<b>é😀</b>"
-PASSWORD = "a long walk to the yard"
 
 
 def said(*texts):
@@ -35,13 +35,8 @@ def settle(hub):
 
 
 def test_chat_follows_what_is_live_and_gives_way_to_a_round(start_hub, new_page, tiny_student):
-    hub, page = start_hub(lease=60), new_page()
-    page.goto(hub.setup_link)
-    page.get_by_label("Username").fill("ada")
-    page.get_by_label("Password", exact=True).fill(PASSWORD)
-    page.get_by_label("Password confirmation").fill(PASSWORD)
-    page.get_by_role("button", name="Create the account").click()
-    expect(page.get_by_role("link", name="Account of ada")).to_be_visible()
+    hub, page = start_hub(empty=True, lease=60), new_page()
+    create_first_account(page, hub)
     hub.sign_up()
     client = openai.OpenAI(base_url=f"{hub.url}/v1", api_key=hub.token)
 

@@ -20,7 +20,7 @@ def answer_to(hub, start):
 
 
 def test_bodies_headers_and_messages_past_their_limits_are_refused_early(start_hub):
-    hub = start_hub(ROUNDHOUSE_MAX_BODY_BYTES=LIMIT, ROUNDHOUSE_MAX_SOCKET_MESSAGE_BYTES=LIMIT).sign_up()
+    hub = start_hub(ROUNDHOUSE_MAX_BODY_BYTES=LIMIT, ROUNDHOUSE_MAX_SOCKET_MESSAGE_BYTES=LIMIT)
     assert b"at most 4.0 KiB" in answer_to(hub, b"Content-Length: %d\r\n\r\n" % (LIMIT + 1))
     chunk = b"%x\r\n%s\r\n" % (LIMIT, bytes(LIMIT))
     assert b"at most 4.0 KiB" in answer_to(hub, b"Transfer-Encoding: chunked\r\n\r\n" + 2 * chunk)

@@ -9,7 +9,7 @@ from tests.support.processes import BIN, wait_for
 
 
 def test_a_cut_shorter_than_the_lease_changes_nothing(start_hub, tiny_student, unbroken):
-    hub = start_hub(lease=60).sign_up()
+    hub = start_hub(lease=60)
     node = hub.join("only")
     round = LongRound(hub, tiny_student)
     round.until_checkpoint()
@@ -38,7 +38,7 @@ def test_after_a_longer_cut_the_machine_carries_on_with_its_spooled_events(hub, 
 
 
 def test_a_killed_hub_costs_no_step_and_no_lease(start_hub, tiny_student, unbroken):
-    hub = start_hub(lease=10).sign_up()
+    hub = start_hub(lease=10)
     node = hub.join("only")
     round = LongRound(hub, tiny_student)
     command = [BIN / "roundhouse", "rounds", "show", str(round.id), "--follow"]
@@ -61,7 +61,7 @@ def test_a_killed_hub_costs_no_step_and_no_lease(start_hub, tiny_student, unbrok
             followed = follower.communicate(timeout=120)[1]
         finally:
             follower.kill()
-    log = round.log()
+    log = hub.run("rounds", "logs", round.id).stdout
     assert "went silent" not in log
     assert round.weights() == unbroken
     assert follower.returncode == 0
@@ -70,6 +70,6 @@ def test_a_killed_hub_costs_no_step_and_no_lease(start_hub, tiny_student, unbrok
 
 
 def test_a_short_chaos_run(start_hub, tiny_student, unbroken):
-    chaos = Chaos(start_hub(lease=LEASE).sign_up(), tiny_student, seed=3, steps=400)
+    chaos = Chaos(start_hub(lease=LEASE), tiny_student, seed=3, steps=400)
     chaos.run(faults=4)
     assert chaos.round.weights() == unbroken

@@ -21,7 +21,8 @@ echo 'INF |  https://quiet-yard.trycloudflare.com  |' >&2
 exec sleep 600"""
 
 
-def test_a_hub_starts_from_nothing_on_loopback_with_debug_off(hub):
+def test_a_hub_starts_from_nothing_on_loopback_with_debug_off(start_hub):
+    hub = start_hub(empty=True)
     assert httpx.get(f"{hub.url}/healthz").status_code == 200
     assert hub.url.startswith("http://127.0.0.1:")
     assert "Nothing here" in httpx.get(f"{hub.url}/no/such/page").text
@@ -51,7 +52,7 @@ def test_runserver_does_the_background_work_too(hub):
 
 def test_a_tunnel_and_a_local_node_come_and_go_with_the_hub(start_hub, tmp_path):
     path = stand_in(tmp_path / "bin", "cloudflared", CLOUDFLARED)
-    hub = start_hub("--tunnel", "--local-node", PATH=path).sign_up()
+    hub = start_hub("--tunnel", "--local-node", PATH=path)
     wait_for(lambda: hub.machine("local").get("state") == "idle")
     assert "curl -fsS https://quiet-yard.trycloudflare.com/join/" in hub.json("machines", "join")["line"]
     assert (tmp_path / "bin/cloudflared.arguments").read_text().endswith(f"--url {hub.url}\n")

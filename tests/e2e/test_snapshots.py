@@ -60,7 +60,7 @@ def test_a_machine_whose_disk_fills_saves_first(small_disk, hub, tiny_student, u
 
 
 def test_a_full_hub_loses_nothing_and_catches_up(small_disk, start_hub, tiny_student, unbroken):
-    hub = start_hub(home=small_disk.path).sign_up()
+    hub = start_hub(home=small_disk.path)
     node = hub.join("only")
     round = LongRound(hub, tiny_student)
     round.until_checkpoint()

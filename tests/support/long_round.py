@@ -1,6 +1,7 @@
 """A round of a tiny model that lasts long enough to be broken, and the checks that it came out whole."""
 
 import hashlib
+import io
 import tarfile
 import time
 from itertools import groupby
@@ -21,18 +22,8 @@ def write_data(path, rows=90):
 class LongRound:
     def __init__(self, hub, student, *flags, steps=STEPS):
         self.hub, self.steps = hub, steps
-        recipe = [
-            "--max-steps",
-            steps,
-            "--batch-size",
-            4,
-            "--lr",
-            0.002,
-            "--checkpoint-every",
-            0.5,
-            "--no-exam",
-            "--no-gguf",
-        ]
+        recipe = ["--max-steps", steps, "--batch-size", 4, "--lr", 0.002, "--checkpoint-every", 0.5]
+        recipe += ["--no-exam", "--no-gguf"]
         data = write_data(hub.folder / "data.csv")
         self.id = hub.json("train", "long", "--student", student, "--data", data, *recipe, *flags)["id"]
 
@@ -67,7 +58,7 @@ class LongRound:
         return self.until(training)
 
     def log(self):
-        return self.hub.run("rounds", "logs", self.id).stdout
+        return self.hub.client.http.get(f"rounds/{self.id}/log.txt").raise_for_status().text
 
     def finish(self):
         for node in self.hub.nodes:
@@ -77,9 +68,8 @@ class LongRound:
         return round
 
     def weights(self):
-        path = self.hub.folder / "adapter.tar.gz"
-        self.hub.run("rounds", "download", self.id, "--kind", "peft", "-o", path)
-        with tarfile.open(path) as tar:
+        archive = self.hub.client.http.get(f"rounds/{self.id}/download").raise_for_status().content
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             return hashlib.sha256(tar.extractfile("adapter_model.safetensors").read()).hexdigest()
 
     def check_events(self):

@@ -16,7 +16,8 @@ from nodeagent.client import Client
 from tests.support.proxy import Proxy
 
 BIN = Path(sys.executable).parent
-HUB_SETTINGS = ("ROUNDHOUSE_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "AWS_")
+NOT_INHERITED = ("ROUNDHOUSE_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "AWS_", "USE_HUB_KERNELS")
+NOT_INHERITED += ("PYTHONDONTWRITEBYTECODE",)  # the same code is started hundreds of times
 SIGN_IN = """
 from django.test import Client
 from webapp.accounts.models import User
@@ -35,7 +36,7 @@ def wait_for(check, what="", seconds=PATIENCE):
 
 
 def environment(**more):
-    own = {k: v for k, v in os.environ.items() if not k.startswith(HUB_SETTINGS)}
+    own = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     return own | {"PATH": path, "OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in more.items()}
 
@@ -112,7 +113,10 @@ class Hub:
         self.port = int(self.url.rpartition(":")[2])
 
     def sign_up(self, name="ada", *flags):
-        self.token = self.run("token", name, *flags).stdout.strip()
+        return self.sign_in(self.run("token", name, *flags).stdout.strip())
+
+    def sign_in(self, token):
+        self.token = token
         self.env |= {"ROUNDHOUSE_URL": self.url, "ROUNDHOUSE_TOKEN": self.token}
         self.client = Client(
             self.url, {"Authorization": f"Bearer {self.token}"}, lambda seconds, _: seconds < 30
@@ -176,7 +180,7 @@ class Hub:
 class Node(Program):
     """Runs a join line as a shell would, through a proxy of its own."""
 
-    homes = []  # of those with the usual environment, of which only the first runs the self-test
+    self_test = None  # what a machine with the usual environment would find, to save it the seconds
 
     def __init__(self, hub, name, line, flags="", home=None, slow=True, **env):
         self.hub, self.name, self.folder = hub, name, hub.folder / f"{name}-{len(hub.nodes)}"
@@ -191,16 +195,14 @@ class Node(Program):
             ROUNDHOUSE_NODE_HOME=self.home, PYTHONPATH=instruments, TEST_CONTROLS=self.controls, **env
         )
         self.control("slow", slow)
-        self.starts, self.usual = 0, not env
+        if Node.self_test and not env.keys() & {"PATH", "CUDA_VISIBLE_DEVICES"}:
+            (self.controls / "self-test.json").write_text(Node.self_test)
+        self.starts = 0
         hub.nodes.append(self)
         self.start()
 
     def start(self):
         self.starts += 1
-        if self.usual:
-            if tested := next((file for home in Node.homes for file in home.glob("*/self-test.json")), None):
-                (self.controls / "self-test.json").write_bytes(tested.read_bytes())
-            Node.homes.append(self.home)
         super().__init__(
             ["sh", "-c", self.line], self.folder / f"{self.name}-{self.starts}.log", self.env, self.folder
         )

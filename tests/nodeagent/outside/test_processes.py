@@ -1,6 +1,7 @@
 """Scripts as programs of their own, and the wheel that they install."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -59,7 +60,7 @@ def test_a_script_that_never_reaches_the_hub_exits_and_is_delivered_later(hub, t
 
 
 def test_the_wheel_installs_from_its_url_and_needs_no_django(hub, tmp_path):
-    if not (uv := shutil.which("uv")):
+    if not (uv := os.environ.get("UV") or shutil.which("uv")):
         missing("uv is not on the PATH")
     install = [uv, "pip", "install", "--no-config", "--no-cache", "--no-index", "--no-deps"]
     where = ["--python", sys.executable, "--target", tmp_path / "site", f"{hub.url}/{bundle.WHEEL_NAME}"]

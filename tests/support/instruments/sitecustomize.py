@@ -29,3 +29,5 @@ if "--self-test" in sys.orig_argv and (CONTROLS / "self-test.json").exists():
     os._exit(0)
 if "nodeagent.engine" in sys.orig_argv:
     sys.addaudithook(hook)
+    # Only the hub and CUDA bring these, and importing them would be a seventh of each engine's start.
+    sys.modules.update(dict.fromkeys(["boto3", "scipy", "triton"]))
