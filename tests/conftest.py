@@ -9,6 +9,7 @@ import pytest
 from tests.support import missing
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # as in an engine's own process
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and idle ones spin
 CATCH_ALL = ("machines.tasks", "machines.web.intake")  # they log an error, and go on
 
 
@@ -54,8 +55,9 @@ def django_db_modify_db_settings(request):
 def pytest_collection_modifyitems(config, items):
     """On PostgreSQL, only the tests that use the database are worth a second run."""
     if os.environ.get("ROUNDHOUSE_TEST_DATABASE") == "postgresql":
-        config.hook.pytest_deselected(items=[each for each in items if "hub_db" not in each.fixturenames])
-        items[:] = [each for each in items if "hub_db" in each.fixturenames]
+        wanted = [each for each in items if {"hub_db", "serve_a_copy"} & {*each.fixturenames} == {"hub_db"}]
+        config.hook.pytest_deselected(items=[each for each in items if each not in wanted])
+        items[:] = wanted
 
 
 @pytest.fixture

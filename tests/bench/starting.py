@@ -23,9 +23,7 @@ RUNS = 3
 def seconds_until_healthy(folder):
     [port], start = free_ports(1), time.perf_counter()
     command = [BIN / "roundhouse", "serve", "--port", str(port)]
-    hub = Program(
-        command, folder / "hub.log", environment(ROUNDHOUSE_HOME=folder / "hub", PYTHONDONTWRITEBYTECODE="")
-    )
+    hub = Program(command, folder / "hub.log", environment(ROUNDHOUSE_HOME=folder / "hub"))
     try:
         with httpx.Client() as client:
             while hub.process.poll() is None:

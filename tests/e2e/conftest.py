@@ -2,15 +2,19 @@ import fcntl
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import pytest
+from django.conf import settings
+from django.db import connection
 
 from tests.support import missing
 from tests.support.chaos import unbroken_weights
 from tests.support.long_round import STEPS
-from tests.support.processes import BIN, Hub, Node, environment
+from tests.support.processes import BIN, Hub, environment
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +41,8 @@ def self_test(once):
         subprocess.run(command, env=environment(), check=True)
         return (folder / "found").read_text()
 
-    Node.self_test = once(self_test)
+    with mock.patch.dict(os.environ, TEST_SELF_TEST=once(self_test)):
+        yield
 
 
 @pytest.fixture
@@ -65,6 +70,19 @@ def hub(start_hub):
     yield hub
     for log in hub.folder.glob("hub-*.log"):
         assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture
+def serve_a_copy(start_hub, hub_db, tmp_path):
+    """Starts a real hub on what the test's own database holds by then. Its sessions and tokens work there."""
+
+    def serve_a_copy():
+        shutil.copytree(settings.HOME / "files", tmp_path / "hub/files")
+        with closing(sqlite3.connect(tmp_path / "hub/hub.sqlite3")) as copy:
+            connection.connection.backup(copy)
+        return start_hub(empty=True, lease=3600, ROUNDHOUSE_SECRET_KEY=settings.SECRET_KEY)
+
+    return serve_a_copy
 
 
 @pytest.fixture(scope="session")
@@ -121,8 +139,11 @@ def new_page(browser):
     """Pages with their own cookies. A script error or a breach of the content policy fails the test."""
     problems = []
 
-    def new_page():
+    def new_page(person=None):
         page = browser.new_context().new_page()
+        if person:
+            session = person.browser.cookies["sessionid"].value
+            page.context.add_cookies([{"name": "sessionid", "value": session, "url": "http://127.0.0.1"}])
         page.set_default_timeout(120_000)
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on(

@@ -3,14 +3,16 @@
 import re
 import tarfile
 
+import pytest
 import torch
 from peft import PeftModel
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM
 
-from tests.support.browsing import PASSWORD, create_first_account, sign_in
+from tests.support.browsing import create_first_account, sign_in
 from tests.support.long_round import write_data
 from tests.support.processes import Node
+from tests.support.stand_in import StandIn
 
 
 def test_from_the_first_account_to_a_downloaded_adapter(start_hub, new_page, tiny_student, tmp_path):
@@ -86,17 +88,16 @@ def test_from_the_first_account_to_a_downloaded_adapter(start_hub, new_page, tin
     assert not torch.allclose(model(tokens).logits, bare, atol=0.01)
 
 
-def test_an_owner_asks_and_staff_promote_and_roll_back(hub, new_page, tiny_student):
-    hub.join("box", slow=False)
-    data = write_data(hub.folder / "data.csv", rows=200)
-    recipe = ["--max-steps", 300, "--batch-size", 8, "--lr", 0.01]
-    round = hub.json("train", "colours", "--student", tiny_student, "--data", data, *recipe, "--follow")
-    hub.run("token", "grace", "--staff")
-    script = f"for u in User.objects.all(): u.set_password({PASSWORD!r}); u.save()"
-    hub.run("manage", "shell", "-c", script)
-    owner, staff = new_page(), new_page()
-    sign_in(owner, hub, "ada")
-    sign_in(staff, hub, "grace")
+@pytest.fixture
+def examined(owner, staff, serve_a_copy):
+    """A real hub with a round that has beaten its bare student."""
+    round = owner.train()
+    StandIn(owner).work()
+    return owner.round(round), serve_a_copy().sign_in(owner.token)
+
+
+def test_an_owner_asks_and_staff_promote_and_roll_back(examined, owner, staff, new_page):
+    (round, hub), owner, staff = examined, new_page(owner), new_page(staff)
 
     owner.goto(hub.url + round["url"])
     owner.get_by_role("link", name="Ask for promotion").click()
@@ -126,4 +127,4 @@ def test_an_owner_asks_and_staff_promote_and_roll_back(hub, new_page, tiny_stude
     staff.get_by_role("button", name="Roll back").click()
     expect(staff.get_by_text("Nothing is live")).to_be_visible()
     history = hub.json("projects", "show", "colours")["promotions"]
-    assert [(each["by"], each["round"]) for each in history] == [("grace", None), ("grace", round["id"])]
+    assert [(each["by"], each["round"]) for each in history] == [("staff", None), ("staff", round["id"])]

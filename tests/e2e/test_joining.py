@@ -49,6 +49,7 @@ def test_what_is_missing_goes_into_the_overlay_and_never_into_the_host(hub, tmp_
     assert node.output.splitlines()[-1].startswith("Installing peft failed: ERROR: No matching distribution")
 
     node.env["PIP_FIND_LINKS"] = str(wheel_of("peft", tmp_path / "wheels"))
+    del node.env["TEST_SELF_TEST"]  # what was installed has to work
     node.start()  # the code is spent, and the saved token makes it the same machine
     node.wait_until_connected()
     assert sorted(packages.iterdir()) == before

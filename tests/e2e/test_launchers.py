@@ -77,7 +77,6 @@ def test_interrupting_the_colab_line_leaves_a_checkpoint_and_no_process(world, t
     env = environment(
         ROUNDHOUSE_NODE_HOME=tmp_path / "node",
         IPYTHONDIR=tmp_path / "ipython",
-        PYTHONPATH=platforms.__file__.replace("platforms.py", "instruments"),
         TEST_CONTROLS=controls,
     )
     manager, family = KernelManager(connection_file=str(tmp_path / "kernel.json")), []

@@ -1,18 +1,11 @@
 """Every page of a filled hub and an empty one, in Chromium: axe finds nothing serious, no script fails,
 nothing breaks the content policy, and nobody's text has become an element."""
 
-import shutil
-import sqlite3
-from contextlib import closing
-
 import pytest
-from django.conf import settings
-from django.db import connection
 from django.test import Client
 
 from tests.support.axe import serious_faults
 from tests.support.filled import TAG, fill
-from tests.support.processes import Hub
 from tests.support.routes import address, routes
 from webapp.accounts import invitations
 
@@ -38,8 +31,8 @@ def pages(browser, ids):
 
 
 @pytest.fixture
-def tour(owner, outsider, staff, tmp_path):
-    """A real hub on a copy of what the stand-in filled, and each visitor's session with their pages."""
+def tour(owner, outsider, staff, serve_a_copy):
+    """A real hub on a copy of what the stand-in filled, and each visitor with their pages."""
     ids, _ = fill(owner, staff)
     public = pages(Client(), ids)
     seen = [path for path in pages(owner.browser, ids) if path not in public]
@@ -49,20 +42,14 @@ def tour(owner, outsider, staff, tmp_path):
         (outsider, ["/", "/machines/", "/datasets/"]),
         (staff, ["/invitations/", f"/rounds/{ids['rounds']}/promotion/"]),
     ]
-    shutil.copytree(settings.HOME / "files", tmp_path / "hub/files")
-    with closing(sqlite3.connect(tmp_path / "hub/hub.sqlite3")) as copy:
-        connection.connection.backup(copy)
-    with closing(Hub(tmp_path, lease=3600, ROUNDHOUSE_SECRET_KEY=settings.SECRET_KEY)) as hub:
-        yield hub.url, [(who and who.browser.cookies["sessionid"].value, paths) for who, paths in visits]
+    return serve_a_copy().url, visits
 
 
 def test_every_page_is_accessible_and_keeps_text_as_text(tour, new_page):
     (url, visits), faults = tour, []
     assert sum(len(paths) for _, paths in visits) > 25
-    for session, paths in visits:
-        page = new_page()
-        if session:
-            page.context.add_cookies([{"name": "sessionid", "value": session, "url": url}])
+    for person, paths in visits:
+        page = new_page(person)
         for path in paths:
             assert page.goto(url + path).status == (404 if "such" in path else 200) and page.url == url + path
             if page.locator("#log").count():  # its lines come over the socket

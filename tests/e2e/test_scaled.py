@@ -17,8 +17,8 @@ from playwright.sync_api import expect
 from machines.files import retention, store
 from machines.files.storage import StorageAway
 from machines.models import StoredFile
-from tests.support.long_round import LongRound
-from tests.support.processes import wait_for
+from tests.support.long_round import LongRound, write_data
+from tests.support.processes import Hub, wait_for
 from tests.support.services import S3, Postgres, Redis, ScaledHub
 from tests.support.stand_in import StandIn, body
 
@@ -89,6 +89,23 @@ def test_a_bucket_is_pruned_and_an_outage_is_not_taken_for_damage(in_bucket, own
     default_storage.client.meta.events.register("before-call.s3", down)
     with pytest.raises(StorageAway):
         store.is_whole(kept)
+
+
+def test_a_running_embedded_hub_moves_to_postgresql_and_s3(hub, s3, tmp_path):
+    data = write_data(tmp_path / "data.csv")
+    round = hub.json("train", "p", "--student", "/models/any", "--data", data)
+    wait_for(lambda: hub.api("GET", f"rounds/{round['id']}")["cause"] == "no_machine")
+    rows = hub.client.http.get("datasets/1/download").raise_for_status().content
+    files = hub.json("backup", "hub.tar")["files"]
+
+    with closing(Postgres(tmp_path / "postgres")) as postgres:
+        scaled = s3.env | {"DATABASE_URL": postgres.url(), "ROUNDHOUSE_S3_PREFIX": "moved"}
+        scaled["ROUNDHOUSE_SECRET_KEY"] = (hub.home / "secret-key").read_text()
+        done = hub.run("restore", "hub.tar", ROUNDHOUSE_HOME=str(tmp_path / "new/hub"), **scaled)
+        assert f"{files} files" in done.stdout and not (tmp_path / "new/hub/files").exists()
+        with closing(Hub(tmp_path / "new", **scaled).sign_in(hub.token)) as new:
+            assert new.client.http.get("datasets/1/download").content == rows
+            assert new.json("train", "p", "--data", "dataset:1")["id"] == round["id"] + 1
 
 
 @pytest.fixture

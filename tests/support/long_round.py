@@ -22,7 +22,7 @@ def write_data(path, rows=90):
 class LongRound:
     def __init__(self, hub, student, *flags, steps=STEPS):
         self.hub, self.steps = hub, steps
-        recipe = ["--max-steps", steps, "--batch-size", 4, "--lr", 0.002, "--checkpoint-every", 0.5]
+        recipe = ["--max-steps", steps, "--batch-size", 4, "--lr", 0.002, "--checkpoint-every", 1]
         recipe += ["--no-exam", "--no-gguf"]
         data = write_data(hub.folder / "data.csv")
         self.id = hub.json("train", "long", "--student", student, "--data", data, *recipe, *flags)["id"]

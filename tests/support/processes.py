@@ -38,7 +38,8 @@ def wait_for(check, what="", seconds=PATIENCE):
 def environment(**more):
     own = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-    return own | {"PATH": path, "OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in more.items()}
+    own |= {"PATH": path, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).with_name("instruments"))}
+    return own | {name: str(value) for name, value in more.items()}
 
 
 def stand_in(folder, name, script):
@@ -180,8 +181,6 @@ class Hub:
 class Node(Program):
     """Runs a join line as a shell would, through a proxy of its own."""
 
-    self_test = None  # what a machine with the usual environment would find, to save it the seconds
-
     def __init__(self, hub, name, line, flags="", home=None, slow=True, **env):
         self.hub, self.name, self.folder = hub, name, hub.folder / f"{name}-{len(hub.nodes)}"
         self.home, self.controls = home or self.folder / "home", self.folder / "controls"
@@ -190,13 +189,8 @@ class Node(Program):
         # With `exec`, as in a notebook, so that the process which the test holds is the agent.
         self.line = line.removeprefix("!").replace("exec ", "").replace("python3", "exec python3")
         self.line = f"{self.line.replace(hub.url, self.proxy.url)} {flags}"
-        instruments = Path(__file__).with_name("instruments")
-        self.env = environment(
-            ROUNDHOUSE_NODE_HOME=self.home, PYTHONPATH=instruments, TEST_CONTROLS=self.controls, **env
-        )
+        self.env = environment(ROUNDHOUSE_NODE_HOME=self.home, TEST_CONTROLS=self.controls, **env)
         self.control("slow", slow)
-        if Node.self_test and not env.keys() & {"PATH", "CUDA_VISIBLE_DEVICES"}:
-            (self.controls / "self-test.json").write_text(Node.self_test)
         self.starts = 0
         hub.nodes.append(self)
         self.start()

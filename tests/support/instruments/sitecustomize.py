@@ -1,7 +1,7 @@
 """Lets a test slow an engine down, or hold it in a save, with no switch for that in the product.
 
-It is on the PYTHONPATH of test machines, and obeys files in the folder that TEST_CONTROLS names. It also
-gives a machine the result of an earlier one's self-test, which takes seconds and would find the same.
+It is on the PYTHONPATH of the tests' processes, and obeys files in the folder that TEST_CONTROLS names. It
+also gives a machine the result of an earlier self-test, TEST_SELF_TEST, which takes seconds to find again.
 """
 
 import os
@@ -24,8 +24,8 @@ def hook(event, arguments):
             time.sleep(0.02)
 
 
-if "--self-test" in sys.orig_argv and (CONTROLS / "self-test.json").exists():
-    Path("self-test.json").write_bytes((CONTROLS / "self-test.json").read_bytes())
+if "--self-test" in sys.orig_argv and os.environ.get("TEST_SELF_TEST"):
+    Path("self-test.json").write_text(os.environ["TEST_SELF_TEST"])
     os._exit(0)
 if "nodeagent.engine" in sys.orig_argv:
     sys.addaudithook(hook)
