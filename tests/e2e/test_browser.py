@@ -113,6 +113,7 @@ def test_an_owner_asks_and_staff_promote_and_roll_back(examined, owner, staff, n
     assert "Only staff" in hub.run("promote", round["id"], "--override", "because", status=1).stderr
     assert hub.json("projects", "show", "colours")["live"] is None
 
+    staff.goto(hub.url)
     staff.get_by_role("link", name="1 round waits for a decision").click()
     expect(staff.locator("#result_list")).to_contain_text("Please look at this one.")
     staff.get_by_role("link", name="Review and promote").click()

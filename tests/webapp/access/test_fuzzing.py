@@ -21,6 +21,7 @@ from nodeagent.protocol.messages import ATTEMPT_HEADER
 from tests.support.filled import PROJECT, fill
 from tests.support.people import STUDENT
 from tests.support.routes import address, undone
+from training.chat.requests import Request
 from webapp.accounts.models import Hub
 from webapp.api import api
 
@@ -49,21 +50,24 @@ def fields_of(operation, components):
     return components.get(name, {}).get("properties", {})
 
 
+def as_json(body):
+    return json.dumps(body) if isinstance(body, dict | list | str | int | float | None) else ""
+
+
 def failure(client, method, path, body):
-    content = json.dumps(body) if isinstance(body, dict | list | str | int | float | None) else ""
     with undone():
-        response = client.generic(method, path, content, "application/json")
+        response = client.generic(method, path, content := as_json(body), "application/json")
     if response.status_code >= 500 and response.status_code != 507:  # which says that a file does not fit
         error = response.exc_info[1] if response.exc_info else response.content
         return f"{error!r:.200} from {path:.200} with {content:.600}"
     return None
 
 
-def cases(operation, mode):
+def cases(operation, mode, examples=EXAMPLES):
     found = []
 
     @seed(EXAMPLES)
-    @settings(QUICK, max_examples=EXAMPLES)
+    @settings(QUICK, max_examples=examples)
     @given(operation.as_strategy(mode))
     def collect(case):
         found.append(case)
@@ -100,3 +104,20 @@ def test_no_request_gets_a_500(owner, staff, no_network):
             if problem := failure(client, method, f"{path}?{query}", body):
                 failures.setdefault(f"{operation.label}: {problem[:40]}", f"{operation.label}: {problem}")
     assert not failures, "\n".join(failures.values())
+
+
+def test_no_chat_request_gets_a_500(owner, staff, no_network):
+    """Its route is OpenAI's, and so not in the API's schema. The owner's one machine is busy."""
+    fill(owner, staff)
+    schema = Request.model_json_schema(ref_template="#/components/schemas/{model}")
+    post = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    document = {"openapi": "3.1.0", "info": {"title": "", "version": ""}, "paths": {"/": {"post": post}}}
+    document["components"] = {"schemas": schema.pop("$defs")}
+    operation, statuses = schemathesis.openapi.from_dict(document)["/"]["POST"], set()
+    real = [{"model": PROJECT}, {"model": PROJECT, "messages": [{"role": "user", "content": "a"}]}]
+    for case in [each for mode in GenerationMode for each in cases(operation, mode, 5 * EXAMPLES)]:
+        for body in [case.body | each for each in real] if isinstance(case.body, dict) else [case.body]:
+            response = owner.client.post("/v1/chat/completions", as_json(body), "application/json")
+            assert response.status_code == 400 or response.json()["error"]["code"] == "no_machine", body
+            statuses.add(response.status_code)
+    assert statuses == {400, 503}
