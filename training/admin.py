@@ -46,17 +46,8 @@ class RoundAdmin(ReadOnlyAdmin):
     list_per_page = 40
     show_full_result_count = False
     search_fields = ["=id", "project__name", "project__owner__username", "student"]
-    fields = [
-        "project",
-        "student",
-        "revision",
-        "state",
-        "score",
-        "verdict",
-        "evidence",
-        "options",
-        "chart_and_log",
-    ]
+    fields = ["project", "student", "state", "score", "verdict", "evidence", "chart_and_log"]
+    fields += ["revision", "options"]
     actions = [
         round_action("stop", "Stop", control.stop),
         round_action("resume", "Resume", control.resume),
@@ -100,6 +91,7 @@ class CandidateAdmin(RoundAdmin):
 class EntryInline(TabularInline):
     model = Entry
     fields = readonly_fields = ["student", "adapter_of", "state", "score", "round", "reason"]
+    max_num, can_delete, hide_title = 0, False, True
 
     def score(self, entry: Entry) -> str:
         return entry.sitting.exam.scoring.show(entry.sitting.score) if entry.sitting else "–"
@@ -119,11 +111,18 @@ class TrialAdmin(ReadOnlyAdmin):
 
 @admin.register(Promotion)
 class PromotionAdmin(ReadOnlyAdmin):
-    list_display = ["__str__", "project", "by", "at", "overridden", "reason"]
+    list_display = ["__str__", "project", "by", "at", "gate", "reason"]
     list_filter = ["rollback", "overridden", "by"]
     list_select_related = ["project__owner", "round", "by"]
     search_fields = ["project__name", "reason"]
-    fields = ["project", "round", "rollback", "by", "at", "overridden", "reason", "evidence"]
+    fields = ["project", "round", "by", "at", "gate", "reason", "checks"]
+
+    def gate(self, promotion: Promotion) -> str:
+        return "–" if promotion.rollback else "overridden" if promotion.overridden else "passed"
+
+    @admin.display(description="Evidence")
+    def checks(self, promotion: Promotion) -> str:
+        return render_to_string("admin/_evidence.html", {"verdict": promotion.evidence})
 
 
 @admin.register(Project)

@@ -192,6 +192,7 @@ UNFOLD = {
     "SITE_ICON": f"{STATIC_URL}roundhouse/icon.svg",
     "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}roundhouse/icon.svg"}],
     "SHOW_HISTORY": False,
+    "STYLES": [f"{STATIC_URL}roundhouse/admin.css"],
 }
 
 LOGGING = {

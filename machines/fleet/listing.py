@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from machines.launchers import costs
-from machines.models import Device, Job, Machine
+from machines.models import Attempt, Device, Job, Machine
 from webapp.accounts.models import User
 
 
@@ -28,10 +28,16 @@ class Listed:
     @property
     def devices(self) -> list[tuple[Device, Work | None]]:
         return [
-            (device, work(device.attempt.job, self.viewer) if device.attempt else None)
+            (device, self.work_on(device))
             for device in self.machine.devices.all()
             if self.managed or device.offered
         ]
+
+    def work_on(self, device: Device) -> Work | None:
+        """A machine that has gone silent never lets go of its attempt, whose job may be elsewhere by now."""
+        if (attempt := device.attempt) and (self.machine.online or attempt.state == Attempt.State.LIVE):
+            return work(attempt.job, self.viewer)
+        return None
 
 
 def work(job: Job, viewer: User) -> Work:

@@ -61,6 +61,8 @@ class Connection:
                 update_devices(machine, beat.inventory.devices)
                 if settle_attempts(machine, beat.held, now) or arrived:
                     moves.place_soon()
+                if arrived:
+                    wake_jobs_of(machine)
             add_lines(machine, beat.log)
         self.instance = beat.instance
         return self.orders()
@@ -91,6 +93,13 @@ class Connection:
         if machine := Machine.objects.filter(digest=self.digest, connection=self.uid).first():
             Machine.objects.filter(pk=machine.pk, connection=self.uid).update(connection="")
             wake.owner(machine.owner_id)
+            wake_jobs_of(machine)
+
+
+def wake_jobs_of(machine: Machine) -> None:
+    """Their pages say whether the machine is connected."""
+    live = machine.attempts.filter(state=Attempt.State.LIVE)
+    wake.send(wake.group("job", pk) for pk in live.values_list("job", flat=True))
 
 
 def note_heartbeat(machine: Machine, beat: Heartbeat, now: datetime) -> None:

@@ -1,8 +1,9 @@
 """Every page of a filled hub and an empty one, in Chromium: axe finds nothing serious, no script fails,
-nothing breaks the content policy, and nobody's text has become an element."""
+nothing breaks the content policy, each fits a phone, and nobody's text has become an element."""
 
 import pytest
 from django.test import Client
+from playwright.sync_api import TimeoutError
 
 from tests.support.axe import serious_faults
 from tests.support.filled import TAG, fill
@@ -16,6 +17,14 @@ MORE = [
     "datasets/{unmapped}/",
     "sittings/{sittings}/?against={baseline}",
     "no/such/page",
+]
+FOR_STAFF = [
+    "invitations/",
+    "rounds/{rounds}/promotion/",
+    "admin/training/round/",
+    "admin/training/round/{rounds}/change/",
+    "admin/training/trial/{trials}/change/",
+    "admin/accounts/user/{user}/change/",
 ]
 
 
@@ -40,9 +49,21 @@ def tour(owner, outsider, staff, serve_a_copy):
         (None, [*public, invitations.mint(staff.user, "Ada")]),
         (owner, seen + [f"/{path.format(**ids)}" for path in MORE]),
         (outsider, ["/", "/machines/", "/datasets/"]),
-        (staff, ["/invitations/", f"/rounds/{ids['rounds']}/promotion/"]),
+        (staff, [f"/{path.format(**ids, user=owner.user.pk)}" for path in FOR_STAFF]),
     ]
     return serve_a_copy().url, visits
+
+
+def overflows(page):
+    wide = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    try:
+        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth", timeout=20_000)
+    except TimeoutError:  # a chart takes a moment to shrink
+        return True
+    finally:
+        page.set_viewport_size(wide)
+    return False
 
 
 def test_every_page_is_accessible_and_keeps_text_as_text(tour, new_page):
@@ -57,10 +78,10 @@ def test_every_page_is_accessible_and_keeps_text_as_text(tour, new_page):
             page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
             faults += serious_faults(page)
             assert not page.locator(TAG[1:]).count(), path
+            faults += [f"{path} is wider than a phone"] * overflows(page)
     assert not faults, "\n".join(faults)
 
-    page.evaluate(
-        "document.querySelector('h1').style.color = '#222'"
-    )  # a control: it fails in the dark alone
+    page.goto(url)
+    page.evaluate("document.querySelector('h1').style.color = '#222'")  # a control: it fails in the dark
     [fault] = serious_faults(page)
     assert "(dark)" in fault and "contrast" in fault

@@ -9,9 +9,19 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from machines.fleet import joining
+from machines.jobs import moves
 from machines.models import Attempt, Device, Job, Machine, MachineLine
 from nodeagent.protocol.errors import Refusal
 from tests.support.stand_in import StandIn, gpu
+
+
+def test_a_machine_that_is_lost_shows_no_job(owner):
+    owner.train()
+    (box := StandIn(owner)).take()
+    assert owner.api("GET", "machines")[0]["devices"][0]["job"]
+    Machine.objects.update(connection="")
+    moves.lapse(box.attempt, timezone.now() + timedelta(hours=1))
+    assert owner.api("GET", "machines")[0]["devices"][0]["job"] is None
 
 
 def test_a_shared_machine_shows_its_devices_to_everyone_and_nobody_s_jobs(owner, outsider):

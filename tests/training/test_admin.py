@@ -3,7 +3,7 @@ from django.urls import reverse
 
 from tests.support.people import STUDENT
 from tests.support.stand_in import StandIn
-from training.models import AllowedService, Project, Promotion
+from training.models import AllowedService, Project, Promotion, Trial
 
 # Those that belong to a project. The notifications' page has tests of its own.
 MODELS = [m for m in admin.site._registry if m._meta.app_label == "training" and m is not AllowedService]
@@ -32,6 +32,8 @@ def test_every_page_renders_for_staff_and_for_no_one_else(owner, staff):
         assert not staff.browser.get(f"{url(name)}?q=zebra").context["cl"].result_list
         assert "owner/colours" in staff.page(page := url(name, "change", found[0].pk))
         assert owner.browser.get(page).status_code == owner.browser.get(url(name)).status_code == 302
+    assert "cancelled" not in staff.page(url("trial", "change", Trial.objects.get().pk))  # no blank entry
+    assert "A real gain, passed." in staff.page(url("promotion", "change", Promotion.objects.get().pk))
     page = staff.page(url("round", "change", first.pk))
     assert all(part in page for part in ("step 3", '<canvas id="loss"', f"/rounds/{first.pk}/promotion/"))
     assert len(staff.browser.get(f"{url('round')}?job__state__exact=done").context["cl"].result_list) == 2

@@ -22,6 +22,18 @@ def test_a_round_trains_then_sits_beside_its_bare_student(owner):
     assert "100.0%" in owner.page(round.get_absolute_url())
 
 
+def test_a_round_says_at_once_that_its_machine_has_gone_and_that_it_is_back(owner, monkeypatch):
+    round, box, woken = owner.train(), StandIn(owner), []
+    box.take()
+    monkeypatch.setattr("machines.wake.send", lambda groups: woken.extend(groups))
+    box.connection.close()
+    shown = owner.round(round)
+    assert (shown["state"], shown["cause"]) == ("running", "disconnected")
+    assert "box has lost its connection" in owner.page(round.get_absolute_url())
+    box.beat()
+    assert not owner.round(round)["reason"] and woken.count(f"job-{round.job_id}") == 2
+
+
 def test_a_round_is_running_between_its_jobs(owner):
     round, box = owner.train(), StandIn(owner)
     box.take()

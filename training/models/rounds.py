@@ -36,7 +36,7 @@ class RoundQuerySet(OwnedQuerySet["Round"]):
             "project__owner", "job", "exam", "adapter", "sitting__job", "baseline__job"
         )
         return related.prefetch_related(
-            "job__attempts__machine", "sitting__job__attempts", "baseline__job__attempts"
+            "job__attempts__machine", "sitting__job__attempts__machine", "baseline__job__attempts__machine"
         )
 
     def unfinished(self) -> Self:

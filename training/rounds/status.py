@@ -1,9 +1,12 @@
 """A round's state and progress, derived from its jobs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from machines.models import Job
+from django.conf import settings
+
+from machines.models import Attempt, Job
+from nodeagent.protocol import units
 
 State = Job.State
 STAGES = ("Data", "Machine", "Set-up", "Training", "Exam")
@@ -26,6 +29,10 @@ class Status:
         return self.state in Job.UNFINISHED
 
     @property
+    def is_worrying(self) -> bool:
+        return self.cause in ("no_machine", "disconnected", "silent")
+
+    @property
     def stages(self) -> list[tuple[str, str]]:
         here = STAGES.index(self.stage) if self.stage else len(STAGES)
         return [
@@ -35,13 +42,27 @@ class Status:
 
 def status_of(train: Job, sittings: list[Job]) -> Status:
     if train.state != State.DONE:
-        return training_status(train)
+        return noting_absence(training_status(train), train)
     for state in (State.CANCELLED, State.RUNNING, State.QUEUED, State.FAILED, State.STOPPED):
         if job := next((job for job in sittings if job.state == state), None):
-            return sitting_status(job)
+            return noting_absence(sitting_status(job), job)
     if not all(job.handled for job in (train, *sittings)):
         return Status(State.RUNNING, "Exam", "Scoring" if sittings else "Storing the adapter")
     return Status(State.DONE, "", "Done")
+
+
+def noting_absence(status: Status, job: Job) -> Status:
+    """Until its lease lapses, a job whose machine has gone is still running, and would only seem slow."""
+    if job.state != State.RUNNING or job.kind == Job.OUTSIDE:
+        return status
+    live = next((each for each in job.attempts.all() if each.state == Attempt.State.LIVE), None)
+    if not live or live.machine.connection:
+        return status
+    reason = (
+        f"{live.machine} has lost its connection. If it stays away for "
+        f"{units.duration(settings.LEASE_SECONDS)}, another machine can take over."
+    )
+    return replace(status, reason=reason, cause="disconnected", seconds_left=None)
 
 
 def training_status(job: Job) -> Status:

@@ -36,7 +36,7 @@ admin.site.unregister(Group)
 class Tokens(TabularInline):
     model = ApiToken
     fields = readonly_fields = ["name", "created_at", "used_at"]
-    max_num = 0
+    max_num, hide_title = 0, True
 
 
 @admin.register(User)
