@@ -1,5 +1,6 @@
 import logging
 import os
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from unittest import mock
@@ -52,8 +53,21 @@ def django_db_modify_db_settings(request):
         yield
 
 
+def spread_out(items):
+    """End-to-end tests often wait. Among the others, they leave no core idle meanwhile."""
+    files = defaultdict(list)
+    for item in items:
+        files[item.path].append(item)
+    waiting = [tests for path, tests in files.items() if path.parent.name == "e2e"]
+    busy = [tests for path, tests in files.items() if path.parent.name != "e2e"]
+    placed = [(n / len(kind), tests) for kind in (waiting, busy) for n, tests in enumerate(kind)]
+    return [item for _, tests in sorted(placed, key=lambda pair: pair[0]) for item in tests]
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """On PostgreSQL, only the tests that use the database are worth a second run."""
+    items[:] = spread_out(items)
     if os.environ.get("ROUNDHOUSE_TEST_DATABASE") == "postgresql":
         wanted = [each for each in items if {"hub_db", "serve_a_copy"} & {*each.fixturenames} == {"hub_db"}]
         config.hook.pytest_deselected(items=[each for each in items if each not in wanted])

@@ -29,7 +29,7 @@ def main() -> None:
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the agent asks a hung engine where it stands
-    gc.set_threshold(100_000)  # importing torch makes millions of objects that are there to stay
+    gc.disable()  # until the libraries are in
 
     if arguments.self_test:
         libraries.hide_unwanted(None)
@@ -42,6 +42,7 @@ def main() -> None:
         libraries.hide_unwanted(Task.model_validate_json(JobFolder(arguments.path).task.read_bytes()).spec)
         from nodeagent.engine.training.ranks import follow
 
+        libraries.imported()
         follow(arguments.path, arguments.follow[0], Connection(arguments.follow[1]))
     else:
         job = Job(JobFolder(arguments.path))
@@ -50,7 +51,7 @@ def main() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: job.interrupt("signal"))
         libraries.hide_unwanted(job.task.spec)
-        job.run()
+        job.run(after_imports=libraries.imported)
     sys.stdout.flush()
     os._exit(0)  # all is on disk, and taking torch apart costs seconds
 

@@ -48,10 +48,10 @@ class Job:
         self._saved_at = self.started
         self._phase = ("", 0.0)
 
-    def run(self) -> Result:
+    def run(self, after_imports: Callable[[], None] = lambda: None) -> Result:
         try:
             self.reserve(0)
-            result = self._work()
+            result = self._work(after_imports)
         except Ending as ending:
             result = ending.result
         except Refusal as refusal:
@@ -69,12 +69,13 @@ class Job:
         write_atomically(self.folder.result, result.model_dump_json().encode())
         return result
 
-    def _work(self) -> Result:
+    def _work(self, after_imports: Callable[[], None]) -> Result:
         self.phase("Starting")
         spec = self.task.spec
         try:
             # These take seconds to import, during which the job should already have a phase and obey signals.
             work = resolve_name(WORK[getattr(spec, "runtime", "transformers"), spec.kind])
+            after_imports()
             return work(self, spec)
         except (RuntimeError, MemoryError, OSError) as error:
             if not ran_out(error):

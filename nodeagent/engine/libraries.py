@@ -1,5 +1,6 @@
-"""Hides the installed libraries that a job must not load. transformers and PEFT import whatever they find."""
+"""Keeps an engine's imports few and quick. transformers and PEFT import whatever they find installed."""
 
+import gc
 import logging
 import os
 import sys
@@ -20,3 +21,10 @@ def hide_unwanted(spec: BaseModel | None) -> None:
         hidden.append("torch")  # 4 s and 300 MB
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or the log says that torch is missing
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+
+
+def imported() -> None:
+    """Starts the garbage collector, which need never visit the millions of objects that importing made."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    gc.enable()

@@ -40,7 +40,7 @@ class LongRound:
 
         while not check(round):
             assert round["state"] in UNFINISHED, round
-            time.sleep(0.2)
+            time.sleep(0.5)
             round = wait_for(moved, check.__code__)
         return round
 

@@ -31,7 +31,7 @@ def wait_for(check, what="", seconds=PATIENCE):
     give_up = time.monotonic() + seconds
     while not (found := check()):
         assert time.monotonic() < give_up, f"Gave up waiting for {what or check.__code__}"
-        time.sleep(0.3)
+        time.sleep(0.4)
     return found
 
 

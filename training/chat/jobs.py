@@ -105,7 +105,7 @@ def spec_of(round: Round) -> ChatSpec:
 def serving(round: Round) -> Job | None:
     """It is locked, and so cannot end before the question has been added."""
     spec, own = spec_of(round).model_dump(), unfinished().filter(owner=round.project.owner_id, stop_cause="")
-    for job in own.filter(pk__in=[job.pk for job in own if job.spec == spec]).select_for_update():
+    for job in own.filter(pk__in=[job.pk for job in own if job.spec == spec]).select_for_update(no_key=True):
         if not any(map(is_lost, job.attempts.all())):
             return job
         moves.cancel(job.pk, timezone.now())

@@ -28,7 +28,7 @@ def begin(user: User, script: Script, now: datetime) -> Welcome:
     """The script gets a machine's token, so that it uses the routes that every attempt has."""
     project, student, token = projects.find_or_new(user, script.project), pinned(script), secrets.make("rhm")
     with transaction.atomic():
-        project = Project.objects.select_for_update().get(pk=projects.saved(project).pk)
+        project = Project.objects.select_for_update(no_key=True).get(pk=projects.saved(project).pk)
         round = project.rounds.filter(key=key_of(script), job__kind=Job.OUTSIDE).first()
         attempt = same_attempt(round, script) if round else None
         if not round or round.job.state in (State.DONE, State.CANCELLED):
