@@ -6,7 +6,6 @@ from typing import Any
 from django.conf import settings
 
 from machines.models import Attempt, Job
-from nodeagent.protocol import units
 
 State = Job.State
 STAGES = ("Data", "Machine", "Set-up", "Training", "Exam")
@@ -60,7 +59,7 @@ def noting_absence(status: Status, job: Job) -> Status:
         return status
     reason = (
         f"{live.machine} has lost its connection. If it stays away for "
-        f"{units.duration(settings.LEASE_SECONDS)}, another machine can take over."
+        f"{settings.LEASE_SECONDS:g} seconds, another machine can take over."
     )
     return replace(status, reason=reason, cause="disconnected", seconds_left=None)
 
