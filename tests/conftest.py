@@ -64,12 +64,16 @@ def spread_out(items):
     return [item for _, tests in sorted(placed, key=lambda pair: pair[0]) for item in tests]
 
 
+def runs_on_any_database(item):
+    return "hub_db" in item.fixturenames and "serve_a_copy" not in item.fixturenames  # which copies SQLite
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """On PostgreSQL, only the tests that use the database are worth a second run."""
     items[:] = spread_out(items)
     if os.environ.get("ROUNDHOUSE_TEST_DATABASE") == "postgresql":
-        wanted = [each for each in items if {"hub_db", "serve_a_copy"} & {*each.fixturenames} == {"hub_db"}]
+        wanted = list(filter(runs_on_any_database, items))
         config.hook.pytest_deselected(items=[each for each in items if each not in wanted])
         items[:] = wanted
 

@@ -80,8 +80,8 @@ def load(
     if missing := sorted(loading["missing_keys"]):
         raise Refusal(f"The student's files lack {len(missing)} of its weights, such as {missing[0]}.")
     for layer in model.modules():
-        # On such a CPU, bitsandbytes would repack a layer for a bf16 kernel as soon as it answers. That
-        # rounds otherwise than training did, and fails on some widths.
+        # On a CPU with AVX-512 bf16, bitsandbytes would repack a layer for a kernel of its own as soon as it
+        # answers. That rounds otherwise than training did, and fails on some widths.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     if wanted == "auto" and dtype == torch.float16 and precision.overflows(model):
