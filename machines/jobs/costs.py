@@ -39,7 +39,9 @@ def unpromised(payer: int, cap: float, now: datetime) -> float:
 @transaction.atomic
 def promise(job_id: int, payer: int, cap: float, now: datetime) -> float | None:
     """Gives a job that calls a service all that is left of a cap. None while another job has a part of it."""
-    list(Job.objects.select_for_update(no_key=True).filter(pk=payer))
+    locked = Job.objects.select_for_update(no_key=True).filter(pk__in=[payer, job_id], removed=False)
+    if job_id not in locked.order_by("pk").values_list("pk", flat=True):
+        return None
     left = None if any(promises(payer, now, but=job_id)) else max(0, cap - spent(payer, now))
     Charge.objects.update_or_create(job_id=job_id, payer=payer, defaults={"promised": left or 0})
     return left

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import connection
 from django.utils import timezone
 
 from machines import wake
@@ -282,7 +282,7 @@ class Run:
         """Waits for the database if need be, since these are paid for."""
         while True:
             try:
-                with transaction.atomic():
+                with suppress(Refusal), transitions.locked(self.job_id):  # once removed, it takes no more rows
                     questions.save(replies)
                     for payer, amount in self.owed.items():
                         costs.charge(self.job_id, payer, amount)

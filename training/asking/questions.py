@@ -7,6 +7,7 @@ from typing import Any
 
 from django.db.models import Q
 
+from machines.jobs import transitions
 from nodeagent.protocol.rows import Message, load_lines, waits
 from training.models import Asking, Reply
 from training.models.askings import digest
@@ -65,7 +66,9 @@ def borrowed(asking: Asking, keys: set[str]) -> dict[str, Reply]:
         ~Q(asking=asking), key__in=keys, problem="", asking__job__owner=asking.job.owner_id
     )
     copies = {each["key"]: Reply(asking=asking, **each) for each in theirs.values("key", *KEPT)}
-    save(copies.values())
+    if copies:
+        with transitions.locked(asking.job_id):
+            save(copies.values())
     return copies
 
 
@@ -76,6 +79,7 @@ def to_ask(asking: Asking) -> Iterator[Question]:
 
 
 def save(replies: Iterable[Reply]) -> None:
+    """Under the job's lock, or a row could arrive while the job is being deleted."""
     fresh = [
         Reply(asking_id=each.asking_id, key=each.key, **{n: getattr(each, n) for n in KEPT})
         for each in replies

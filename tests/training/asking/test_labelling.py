@@ -196,6 +196,19 @@ def test_a_stop_keeps_the_calls_that_are_out(owner, teacher):
     assert len(teacher.requests) == 400
 
 
+def test_an_answer_that_arrives_after_the_removal_is_not_stored(owner, teacher):
+    """The purge may be between finding a job's rows and deleting it."""
+
+    def answer(prompt):
+        if prompt == "item 0 is red":
+            meanwhile(lambda: Job.objects.update(removed=True))
+        return colour(prompt)
+
+    teacher.answer = answer
+    owner.request("POST", f"datasets/{owner.dataset(prompts_csv(60))['id']}/label", {"teacher": TEACHER})
+    assert teacher.asked["item 0 is red"] and Reply.objects.count() < len(teacher.requests)
+
+
 def test_deleting_it_ends_the_calls(owner, teacher):
     def answer(prompt):
         if prompt == "item 5 is green":
