@@ -23,11 +23,17 @@ class Needs(BaseModel):
     began_on_gpu: bool = False
     prefers_cpu: bool = False  # a GPU would only stand idle
     yields: bool = False  # it is stopped when other work waits for its device
+    private: bool = False  # it may not go to another owner's shared machine
+    # It shares a device with any other work that memory allows, but for a job with the same word here.
+    beside: str = ""
     if_too_large: str = ""  # advice for its owner, while it waits for GPU memory
     advised_mib_by_card: dict[Precision, int] = {}  # what it would need, if that advice were taken
 
     def gpu_mib_on(self, card: Precision) -> int:
         return self.gpu_mib_by_card.get(card, self.gpu_mib)
+
+    def mib_on(self, gpu: bool, card: Precision) -> int:
+        return self.gpu_mib_on(card) if gpu else self.cpu_mib
 
     def gpu_memory_words(self, card: Precision) -> str:
         return "GPU memory" if self.gpu_mib_on(card) == self.gpu_mib else "GPU memory in fp32"

@@ -13,8 +13,9 @@ from pathlib import Path
 from nodeagent import resources
 from nodeagent.attempt import Attempt
 from nodeagent.client import Client
+from nodeagent.protocol.events import Piece
 from nodeagent.protocol.folder import JobFolder
-from nodeagent.protocol.messages import Ack, Heartbeat, Inventory, Orders
+from nodeagent.protocol.messages import Ack, Ask, Heartbeat, Inventory, Orders, Said
 
 logger = logging.getLogger(__name__)
 KEEP_OUTPUTS_SECONDS = 3600  # how long a rented machine waits for a hub that lacks its outputs
@@ -47,6 +48,7 @@ class Agent:
         self.log: deque[str] = deque(maxlen=40)
         self.signalled = False
         self.dismissal = ""
+        self.send: Callable[[str], None] = lambda text: None  # to the hub, from any thread
         self._lock = threading.RLock()
         self._instance = secrets.token_hex(8)
         self._inventory, self._measured_at = resources.measure(tested, home), clock()
@@ -99,6 +101,19 @@ class Agent:
         if attempt := self._attempts.get(ack.attempt):
             attempt.spool.acknowledge(ack.stored)
 
+    def pass_on(self, ask: Ask) -> None:
+        if (attempt := self._attempts.get(ask.attempt)) and attempt.computing:
+            attempt.relay.put(ask)
+        elif ask.last:
+            piece = Piece(question=ask.key, finish="elsewhere", error="The chat has ended.")
+            self.send(Said(piece=piece).model_dump_json())
+
+    def forget_askers(self) -> None:
+        """Without the socket, the hub takes every open question to be lost."""
+        for attempt in self.held():
+            if attempt.relay.is_open:
+                attempt.relay.put(Ask(attempt=attempt.number, key="", gone=True))
+
     def tick(self) -> Exit | None:
         """One round of housekeeping. Returns the reason to exit, once there is one."""
         finished = [attempt for attempt in self.held() if not attempt.thread.is_alive()]
@@ -122,18 +137,20 @@ class Agent:
     def _start_assigned(self) -> None:
         for assignment in self._orders.assignments if self._orders else []:
             number = assignment.attempt
-            busy = {device for attempt in self.held() if attempt.computing for device in attempt.devices}
+            alone = (attempt for attempt in self.held() if attempt.computing and not attempt.beside)
+            busy = {device for attempt in alone for device in attempt.devices}
             if (
                 number not in self._attempts
                 and number not in self._ended
-                and busy.isdisjoint(assignment.devices)
+                and (assignment.beside or busy.isdisjoint(assignment.devices))
             ):
                 self._start(number, assignment.devices)
             if number in self._attempts:
                 self._attempts[number].follow(assignment)
 
     def _start(self, number: int, devices: list[str]) -> None:
-        attempt = Attempt(number, JobFolder(self.home / "jobs" / str(number)), self.client, devices)
+        folder = JobFolder(self.home / "jobs" / str(number))
+        attempt = Attempt(number, folder, self.client, devices, lambda text: self.send(text))
         self._attempts[number] = attempt
         attempt.thread.start()
 

@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from nodeagent import extras, transfers
@@ -22,6 +22,7 @@ from nodeagent.protocol.messages import (
     Report,
     Result,
 )
+from nodeagent.relay import Relay
 from nodeagent.spool import Spool
 from nodeagent.supervisor import Limits, Supervisor
 from nodeagent.uploader import Uploader
@@ -35,10 +36,19 @@ class Interrupted(Exception):
 
 
 class Attempt:
-    def __init__(self, number: int, folder: JobFolder, client: Client, devices: list[str]) -> None:
+    def __init__(
+        self,
+        number: int,
+        folder: JobFolder,
+        client: Client,
+        devices: list[str],
+        to_hub: Callable[[str], None],
+    ) -> None:
         """With no devices, this is a folder that an earlier agent left, and it is only delivered."""
         self.number, self.folder, self.devices = number, folder, devices
         self.spool = Spool(folder.events)
+        self.relay = Relay(to_hub)
+        self.beside = False
         self.cause = ""
         self.computing = bool(devices)  # it occupies its devices
         self.engine_running = False
@@ -56,6 +66,7 @@ class Attempt:
     def follow(self, assignment: Assignment) -> None:
         self.snapshot(assignment.snapshot or "")
         self._briefings["wanted"] = assignment.briefing
+        self.beside = assignment.beside
 
     def _run(self) -> None:
         """The one exit path. The report goes last, once the hub has all that it speaks of."""
@@ -91,14 +102,16 @@ class Attempt:
         try:
             self.folder.create()
             self._fetch(briefing)
-            devices = {"device": self.devices[0], "more_devices": self.devices[1:]}
-            given = briefing.model_dump(include={"spec", "memory_setbacks"})
-            task = Task.model_validate({**given, **devices, "deadline": deadline})
-            self.folder.task.write_text(task.model_dump_json(), "utf-8")
-            self.engine_running = True
-            extras.ensure(briefing.spec, self._installing)
-            with self.uploader:
-                return Supervisor(self.folder, Limits.from_env(), due).run(self._tend, briefing.environment)
+            with self.relay.open() if briefing.spec.get("direct") else nullcontext() as wire:
+                devices = {"device": self.devices[0], "more_devices": self.devices[1:]}
+                given = briefing.model_dump(include={"spec", "memory_setbacks"})
+                task = Task.model_validate({**given, **devices, "deadline": deadline, "wire": wire})
+                self.folder.task.write_text(task.model_dump_json(), "utf-8")
+                self.engine_running = True
+                extras.ensure(briefing.spec, self._installing)
+                with self.uploader:
+                    supervisor = Supervisor(self.folder, Limits.from_env(), due)
+                    return supervisor.run(self._tend, briefing.environment, wire)
         except Interrupted:
             return Result(outcome="snapshot", cause=self.cause)
         except Refusal as refusal:

@@ -1,7 +1,9 @@
-"""The loop that keeps a WebSocket to the hub: heartbeats and events go out, orders come in."""
+"""The loop that keeps a WebSocket to the hub: heartbeats and events go out, orders come in, and a chat
+passes both ways."""
 
 import logging
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
@@ -9,7 +11,7 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from nodeagent.client import backoff
-from nodeagent.protocol.messages import FROM_HUB, SOCKET_PATH, Ack, Events, Orders
+from nodeagent.protocol.messages import FROM_HUB, SOCKET_PATH, Ack, Ask, Events, Orders
 
 if TYPE_CHECKING:
     from nodeagent.agent import Agent
@@ -34,6 +36,7 @@ def keep_connected(agent: "Agent") -> None:
             if not complained:
                 logger.warning("No connection to the hub (%s). Work goes on while it is retried.", error)
             complained = True
+            agent.forget_askers()
         time.sleep(min(next(pauses), agent.heartbeat_seconds))
 
 
@@ -44,7 +47,12 @@ class Link:
         self.beat_at = -float("inf")
         self.in_flight: set[int] = set()  # attempts with a batch that awaits its acknowledgement
 
+    def send_if_open(self, text: str) -> None:
+        with suppress(OSError, WebSocketException):
+            self.socket.send(text)
+
     def run(self) -> None:
+        self.agent.send = self.send_if_open
         while True:
             self._beat()
             self._send_events()
@@ -84,5 +92,7 @@ class Link:
         elif isinstance(message, Ack):
             self.in_flight.discard(message.attempt)
             self.agent.acknowledge(message)
+        elif isinstance(message, Ask):
+            self.agent.pass_on(message)
         else:
             self.agent.dismissal = message.reason

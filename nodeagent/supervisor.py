@@ -39,7 +39,7 @@ class Supervisor:
         self._signs: object = None
         self._quiet_ticks = 0
 
-    def run(self, asked: Callable[[], str], environment: dict[str, str]) -> Result:
+    def run(self, asked: Callable[[], str], environment: dict[str, str], wire: int | None = None) -> Result:
         """`asked` gives the cause of a snapshot that is wanted, or raises to end the engine at once."""
         command = [
             sys.executable,
@@ -58,6 +58,7 @@ class Supervisor:
                 stderr=output,
                 env=os.environ | environment,
                 start_new_session=True,
+                pass_fds=[] if wire is None else [wire],
             )
         try:
             verdict = self._watch(engine, asked)

@@ -27,3 +27,4 @@ CELERY_TASK_EAGER_PROPAGATES = True
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 WHITENOISE_AUTOREFRESH = True  # or each new test client would list every static file
 KAGGLE_URL = os.environ["MODAL_SERVER_URL"] = "http://127.0.0.1:1"  # so that no test reaches the real ones
+RECORD_SECONDS = 0

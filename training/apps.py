@@ -4,7 +4,7 @@ from django.apps import AppConfig
 
 WITH_CHORES = [
     "asking.jobs",
-    "chat.jobs",
+    "chat.replicas",
     "datasets.importing",
     "exports.removal",
     "notifications.noticing",

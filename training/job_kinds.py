@@ -5,6 +5,7 @@ from machines.jobs.kinds import JobKind
 from machines.models import Job
 from training import job_terms, outputs
 from training.asking import jobs, on_machine
+from training.chat import replicas
 from training.exports import proving
 from training.models import Asking
 from training.outside import material
@@ -12,7 +13,7 @@ from training.rounds import endings
 
 
 def nothing(job: Job) -> None:
-    """A chat's answers are events, and whoever asked has had them by its end. A check's are its summary."""
+    """A chat leaves no outputs, and a check's findings are its summary."""
 
 
 ASKING = JobKind(on_machine.check_pass, endings.asking_ended, job_terms.of_askings, jobs.queued)
@@ -23,6 +24,6 @@ KINDS = {
     Asking.ON_MACHINE: ASKING,
     Job.CALLS: ASKING,
     "export": JobKind(outputs.check_export, proving.export_ended, job_terms.of_exports),
-    "chat": JobKind(nothing, nothing, job_terms.of_chats),
+    "chat": JobKind(nothing, replicas.job_ended, job_terms.of_chats),
     checks.KIND: JobKind(checks.require_findings, nothing, checks.terms),
 }

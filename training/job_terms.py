@@ -10,7 +10,7 @@ from django.db.models import Q
 from machines.models import Attempt, Device, Job, Machine
 from machines.needs import Terms
 from nodeagent.protocol.specs import Student
-from training.models import Asking, Export, Round, RoundJob, Sitting
+from training.models import Asking, Export, Replica, Round, RoundJob, Sitting
 
 ByJob = dict[int, list[Terms]]
 
@@ -121,4 +121,13 @@ def of_chat(owner_id: int, student: str) -> Terms:
 
 
 def of_chats(jobs: list[Job]) -> ByJob:
-    return {job.pk: [of_chat(job.owner_id, job.spec["student"]["id"])] for job in jobs if job.ready}
+    named = dict(Replica.objects.filter(job__in=jobs).exclude(machine="").values_list("job", "machine"))
+    return {
+        job.pk: [
+            Terms(machine=named[job.pk])
+            if job.pk in named
+            else of_chat(job.owner_id, job.spec["student"]["id"])
+        ]
+        for job in jobs
+        if job.ready
+    }

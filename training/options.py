@@ -95,3 +95,30 @@ class NewEndpoint(BaseModel):
     key: str = Field("", max_length=4000, description="If empty, one of the same name and URL keeps its own.")
     price_in: Price | None = Field(None, description="For a million tokens.")
     price_out: Price | None = None
+
+
+class Holding(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    choices: Prose | list[Name] = Field("", description="The classes. As text, one to a line.")
+    json_schema: Prose | dict[str, Any] = ""
+    off: bool = False
+
+
+class NewServing(BaseModel):
+    """What is left out stays as it is."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    on: bool = True
+    machines: list[Name] = Field([], max_length=16, description="One replica on each.")
+    replicas: int = Field(1, ge=1, le=16, description="On any of your machines, where none is named.")
+    gives_way: bool = Field(False, description="To work that does not fit in memory beside it.")
+    accept_shared: bool = Field(False, description="The owner of a shared machine may read the traffic.")
+
+
+class NewAppToken(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name = Field(min_length=1, max_length=100)
+    per_minute: int = Field(600, ge=1, le=1_000_000, description="The most requests.")

@@ -1,6 +1,7 @@
 """Finds projects by their names, and makes new ones."""
 
 import re
+from typing import Any
 
 from django.http import Http404
 
@@ -11,12 +12,10 @@ from webapp.accounts.models import User
 NAME = re.compile(r"\w[\w.-]{0,59}")
 
 
-def lookup(user: User, name: str) -> Project | None:
+def lookup(user: User, name: str, among: Any = Project.objects) -> Project | None:
     """`name` is OWNER/NAME, or NAME for one's own."""
     owner, _, own_name = name.rpartition("/")
-    return (
-        Project.objects.visible_to(user).filter(owner__username=owner or user.username, name=own_name).first()
-    )
+    return among.visible_to(user).filter(owner__username=owner or user.username, name=own_name).first()
 
 
 def find(user: User, name: str) -> Project:

@@ -8,7 +8,7 @@ from machines.files import store
 from nodeagent.protocol.errors import Refusal
 from training.exams import evidence, sittings
 from training.exports import making
-from training.models import Project, Promotion, Round
+from training.models import Project, Promotion, Round, Serving
 from training.scoring.gate import Verdict
 from webapp.accounts.models import User
 
@@ -126,6 +126,7 @@ def require_unchanged(project: Project, seen: int | None) -> None:
 def _go_live(project: Project, promotion: Promotion | None) -> None:
     project.live = promotion
     project.save(update_fields=["live"])
+    Serving.objects.filter(project=project).update(look_at=timezone.now())
     if project.exam and (live := sittings.live_round(project)):
         sittings.request(project.exam, sittings.of_round(live))
     wake.owner(project.owner_id)

@@ -18,6 +18,7 @@ from training.web import (
     projects_api,
     rounds_api,
     scripts_api,
+    serving_api,
 )
 from webapp.accounts import api as accounts_api
 from webapp.accounts.auth import OWNER
@@ -37,6 +38,7 @@ for module in (
     rounds_api,
     exports_api,
     scripts_api,
+    serving_api,
 ):
     api.add_router("", module.router)
 

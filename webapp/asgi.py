@@ -14,6 +14,7 @@ from django.urls import path, re_path  # noqa: E402
 from machines.web.machine_socket import MachineSocket  # noqa: E402
 from machines.web.page_socket import NoSocket, PageSocket  # noqa: E402
 from training.web.round_socket import RoundSocket  # noqa: E402
+from webapp.direct import Direct  # noqa: E402
 
 sockets: list = [
     path("ws/machine/", MachineSocket.as_asgi()),  # type: ignore[arg-type]
@@ -21,4 +22,4 @@ sockets: list = [
     path("ws/rounds/<int:pk>/", AuthMiddlewareStack(RoundSocket.as_asgi())),  # type: ignore[arg-type]
     re_path("", NoSocket.as_asgi()),  # type: ignore[arg-type]
 ]
-application = ProtocolTypeRouter({"http": http, "websocket": URLRouter(sockets)})
+application = ProtocolTypeRouter({"http": Direct(http), "websocket": URLRouter(sockets)})

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from django import forms
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.utils.cache import add_never_cache_headers
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from nodeagent.protocol.errors import Refusal
 
+M = TypeVar("M", bound=BaseModel)
 # By the type of pydantic's error, and filled in from its context.
 SENTENCES = {
     "greater_than": "Give a number above {gt:,g}.",
@@ -46,9 +47,22 @@ def errors_at_fields(form: forms.BaseForm) -> Iterator[None]:
         form.add_error(field if field in form.fields else None, str(refusal))
     except ValidationError as error:
         for problem in error.errors():
-            field, known = str(problem["loc"][0]), SENTENCES.get(problem["type"])
-            sentence = known.format(**problem["ctx"]) if known else f"{problem['msg']}."
-            form.add_error(field if field in form.fields else None, sentence)
+            field = str(problem["loc"][0])
+            form.add_error(field if field in form.fields else None, sentence_for(problem))
+
+
+def sentence_for(problem: Any) -> str:
+    known = SENTENCES.get(problem["type"])
+    return known.format(**problem["ctx"]) if known else f"{problem['msg']}."
+
+
+def validated(shape: type[M], **fields: Any) -> M:
+    """For the fields beside a button, as `cleaned` is."""
+    try:
+        return shape(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Refusal(sentence_for(problem), field=str(problem["loc"][0])) from None
 
 
 def cleaned(form: forms.BaseForm) -> dict[str, Any]:

@@ -42,6 +42,7 @@ DEFAULT_STUDENT = env.str("ROUNDHOUSE_DEFAULT_STUDENT", "Qwen/Qwen3-1.7B")
 KAGGLE_URL = env.str("ROUNDHOUSE_KAGGLE_URL", "https://api.kaggle.com")
 LAUNCH_DAILY_HOURS = env.float("ROUNDHOUSE_LAUNCH_DAILY_HOURS", 8)  # until an owner sets their own
 CALL_SECONDS = env.float("ROUNDHOUSE_CALL_SECONDS", 180)  # for the whole of one call to an endpoint
+RECORD_SECONDS: float = 1  # between writes of what /v1/ has served; with 0, each request writes its own
 LAUNCH_JOIN_SECONDS = env.float("ROUNDHOUSE_LAUNCH_JOIN_SECONDS", 1200)
 LAUNCH_LOOK_SECONDS = LEASE_SECONDS / 2  # between looks at a launch on its platform
 
@@ -160,6 +161,13 @@ if REDIS_URL:
         raise ImproperlyConfigured("REDIS_URL must begin with redis:// or rediss://.")
     CHANNEL_LAYERS["default"] = {"BACKEND": "webapp.server.layer.RedisLayer", "CONFIG": {"url": REDIS_URL}}
     CELERY_BROKER_URL = REDIS_URL
+    CACHES = {  # for the rate limits of apps, which every web process counts
+        "default": {
+            "BACKEND": "django.core.cache.backends.redis.RedisCache",
+            "LOCATION": REDIS_URL,
+            "OPTIONS": {"socket_connect_timeout": 0.5, "socket_timeout": 0.5},
+        }
+    }
     # A request must not wait for Redis: the sweep finds whatever was not sent.
     CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, "socket_connect_timeout": 2, "socket_timeout": 5}
     CELERY_TASK_PUBLISH_RETRY_POLICY = {"max_retries": 1, "interval_start": 0}

@@ -45,7 +45,9 @@ def take_events(batches: list[tuple[Connection, Events]], now: datetime) -> list
     )
     named = named.select_related("job").only("state", *events.FIELDS_NEEDED).order_by()
     held = named.annotate(digest=F("machine__digest"), instance=F("machine__instance"))
-    attempts = {each.pk: each for each in held.select_for_update(of=("self", "job"), **UNLESS_BUSY)}
+    attempts: dict[int, Any] = {
+        each.pk: each for each in held.select_for_update(of=("self", "job"), **UNLESS_BUSY)
+    }
     entries, renewed = events.Entries(), []
     acks: list[Ack | None] = []
     for sender, batch in batches:

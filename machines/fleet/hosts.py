@@ -1,14 +1,14 @@
 """Machines and jobs from the database, as placement sees them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from django.db.models import Max, Prefetch, Q
 from django.utils import timezone
 
 from machines.fleet import bundle
 from machines.jobs import limits
-from machines.jobs.placement import Host, Slot, Waiting
+from machines.jobs.placement import Guest, Host, Slot, Waiting
 from machines.models import Attempt, Device, Job, Machine
 from machines.needs import Terms
 
@@ -30,12 +30,12 @@ def usable_by(owners: Iterable[int]) -> list[Host]:
     )
     for machine, owner, _ in uses.annotate(last=Max("pk")).order_by("last"):
         users[machine].append(owner)
-    return [
-        as_host(each, users[each.pk]) for each in machines.select_related("owner").prefetch_related(devices)
-    ]
+    guests = Attempt.objects.beside_on(machines)
+    found = machines.select_related("owner").prefetch_related(devices)
+    return [as_host(each, users[each.pk], guests[each.pk]) for each in found]
 
 
-def as_host(machine: Machine, users: list[int]) -> Host:
+def as_host(machine: Machine, users: list[int], guests: Sequence[Attempt] = ()) -> Host:
     away = AWAY.get(machine.state, machine.state)
     if not away and machine.agent != bundle.current().sha256:
         away = "updating"
@@ -47,7 +47,7 @@ def as_host(machine: Machine, users: list[int]) -> Host:
         name=machine.name,
         ram_free_mib=machine.stock.ram_free_mib,
         disk_free_mib=machine.stock.disk_free_mib,
-        slots=tuple(as_slot(device, machine) for device in machine.devices.all() if device.offered),
+        slots=tuple(as_slot(device, machine, guests) for device in machine.devices.all() if device.offered),
         away=away or ("leaving" if machine.leaving else ""),
         programs=tuple(machine.stock.programs),
         priced=machine.price is not None,
@@ -57,8 +57,10 @@ def as_host(machine: Machine, users: list[int]) -> Host:
     )
 
 
-def as_slot(device: Device, machine: Machine) -> Slot:
+def as_slot(device: Device, machine: Machine, guests: Sequence[Attempt]) -> Slot:
     job = device.attempt.job if device.attempt else None
+    precision = machine.stock.precisions.get(device.key, "fp16")  # an older agent does not say
+    beside = [each.job for each in guests if device.key in each.devices]
     return Slot(
         device=device.pk,
         gpu=device.is_gpu,
@@ -67,5 +69,10 @@ def as_slot(device: Device, machine: Machine) -> Slot:
         busy=bool(job),
         yielder=job.pk if job and job.needs.yields else None,
         brief=bool(job and (job.needs.prefers_cpu or job.state != Job.State.RUNNING)),
-        precision=machine.stock.precisions.get(device.key, "fp16"),  # an older agent does not say
+        precision=precision,
+        busy_mib=job.needs.mib_on(device.is_gpu, precision) if job else 0,
+        guests=tuple(
+            Guest(each.pk, each.needs.beside, each.needs.mib_on(device.is_gpu, precision), each.needs.yields)
+            for each in beside
+        ),
     )

@@ -19,6 +19,7 @@ class Listed:
     machine: Machine
     viewer: User
     cost: float | None
+    guests: list[Attempt]
 
     @property
     def managed(self) -> bool:
@@ -37,7 +38,8 @@ class Listed:
         """A machine that has gone silent never lets go of its attempt, whose job may be elsewhere by now."""
         if (attempt := device.attempt) and (self.machine.online or attempt.state == Attempt.State.LIVE):
             return work(attempt.job, self.viewer)
-        return None
+        guest = next((each for each in self.guests if device.key in each.devices), None)
+        return work(guest.job, self.viewer) if guest else None
 
 
 def work(job: Job, viewer: User) -> Work:
@@ -49,4 +51,5 @@ def work(job: Job, viewer: User) -> Work:
 def seen_by(viewer: User, machines: Iterable[Machine]) -> list[Listed]:
     found = list(machines)
     spent = costs.of_machines([each for each in found if viewer.is_staff or each.owner_id == viewer.pk])
-    return [Listed(machine, viewer, spent.get(machine.pk)) for machine in found]
+    guests = Attempt.objects.beside_on(found)
+    return [Listed(machine, viewer, spent.get(machine.pk), guests[machine.pk]) for machine in found]

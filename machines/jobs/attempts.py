@@ -66,7 +66,8 @@ def start(job_id: int, device_ids: list[int], terms: Terms, sharers: int, now: d
             .filter(pk=job_id, state=State.QUEUED, ready=True)
             .first()
         )
-        free = Device.objects.filter(pk__in=device_ids, attempt=None)
+        beside = bool(job and job.needs.beside)
+        free = Device.objects.filter(pk__in=device_ids, **{} if beside else {"attempt": None})
         devices = list(free)
         if not (machine and job and len(devices) == len(device_ids)):
             return None
@@ -75,8 +76,9 @@ def start(job_id: int, device_ids: list[int], terms: Terms, sharers: int, now: d
         job.needs.began_on_gpu |= devices[0].is_gpu and not job.needs.prefers_cpu
         payer = terms.payer or job.pk
         part = None if terms.cap is None else costs.unpromised(payer, terms.share * terms.cap, now) / sharers
-        attempt = _open(job, machine, devices, now, payer=payer, cost_allowed=part)
-        free.update(attempt=attempt)
+        attempt = _open(job, machine, devices, now, payer=payer, cost_allowed=part, shares_device=beside)
+        if not beside:
+            free.update(attempt=attempt)
         wake.machine(machine.pk)
         return attempt
 
@@ -91,7 +93,7 @@ def start_outside(job_id: int, machine: Machine, now: datetime) -> Attempt:
         return _open(job, machine, [], now, payer=job.pk)
 
 
-def _open(job: Job, machine: Machine, devices: list[Device], now: datetime, **paying: Any) -> Attempt:
+def _open(job: Job, machine: Machine, devices: list[Device], now: datetime, **fields: Any) -> Attempt:
     close_open_attempt(job, "lost", now)
     attempt = job.attempts.create(
         number=job.attempts.count() + 1,
@@ -101,7 +103,7 @@ def _open(job: Job, machine: Machine, devices: list[Device], now: datetime, **pa
         started_at=now,
         seen_at=now,
         expires_at=lease_end(now),
-        **paying,
+        **fields,
     )
     job.latest.phase = None
     using = f" ({', '.join(device.name for device in devices)})" if devices else ""

@@ -58,4 +58,4 @@ def assignment(attempt: Attempt, now: datetime) -> Assignment:
     if not cause and (due := snapshot_in(attempt, now)) and due[0] <= 0:
         cause = due[1]
     fields = {"attempt": attempt.pk, "devices": attempt.devices, "briefing": attempt.job.briefing}
-    return Assignment.model_validate(fields | {"snapshot": cause})
+    return Assignment.model_validate(fields | {"snapshot": cause, "beside": attempt.shares_device})

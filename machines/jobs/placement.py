@@ -40,6 +40,16 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class Guest:
+    """A job that runs beside whatever else is on its device."""
+
+    job: int
+    word: str
+    mib: int
+    yields: bool
+
+
+@dataclass(frozen=True)
 class Slot:
     """A device that its owner offers. Memory is what is left above the amount that must stay free."""
 
@@ -51,6 +61,18 @@ class Slot:
     yielder: int | None = None  # the job on it, if that gives way
     brief: bool = False  # what is on it has ended, or is an export or its proof
     precision: Precision = "bf16"  # what it computes in, when it is left to choose
+    busy_mib: int = 0  # what the job on it needs
+    guests: tuple[Guest, ...] = ()
+
+    @property
+    def room_mib(self) -> int:
+        """Those who are on it may not have taken their memory yet."""
+        promised = self.busy_mib + sum(guest.mib for guest in self.guests)
+        return min(self.free_mib, self.total_mib - promised) if promised else self.free_mib
+
+    @property
+    def yielding(self) -> tuple[Guest, ...]:
+        return tuple(guest for guest in self.guests if guest.yields)
 
 
 @dataclass(frozen=True)
@@ -79,9 +101,15 @@ class Host:
             return False
         if self.owner == job.owner:
             return job.terms.machine in ("", self.name, self.shared_as)
-        return (
-            bool(self.shared_as) and not job.needs.own_machine and job.terms.machine in ("", self.shared_as)
-        )
+        is_open = self.shared_as and not (job.needs.own_machine or job.needs.private)
+        return bool(is_open) and job.terms.machine in ("", self.shared_as)
+
+    def without(self, slot: Slot, guests: tuple[Guest, ...]) -> tuple["Host", Slot]:
+        """As it will be once these have left that device."""
+        freed, staying = sum(guest.mib for guest in guests), tuple(g for g in slot.guests if g not in guests)
+        after = replace(slot, guests=staying, free_mib=min(slot.free_mib + freed, slot.total_mib))
+        slots = tuple(after if each == slot else each for each in self.slots)
+        return replace(self, slots=slots, ram_free_mib=self.ram_free_mib + freed * (not slot.gpu)), after
 
     def recency(self, owner: int) -> int:
         return self.users.index(owner) if owner in self.users else -1
@@ -103,7 +131,8 @@ def place(jobs: list[Waiting], hosts: list[Host], opening: str = "Waiting for a 
     # Of those who await one job, a payer without a cap goes first: it cannot be stopped halfway.
     queue = sorted(jobs, key=lambda job: (-job.priority, job.job, job.terms.cap is not None))
     queue = [narrowed(job, by_id, launched) for job in queue]
-    free = {host.machine: host for host in hosts if host.has_room}
+    sharing = any(job.needs.beside for job in jobs)
+    free = {host.machine: host for host in hosts if host.has_room or sharing}
     before = None
     while before != len(queue):  # a job that was not next on a shared machine may be by now
         before = len(queue)
@@ -112,7 +141,7 @@ def place(jobs: list[Waiting], hosts: list[Host], opening: str = "Waiting for a 
                 host = by_id[chosen[0].machine] = free[chosen[0].machine] = occupy(job, *chosen)
                 plan.placed[job.job], plan.terms[job.job] = [slot.device for slot in chosen[1]], job.terms
                 queue = [other for other in queue if other.job != job.job]
-                if not host.has_room:
+                if not (host.has_room or sharing):
                     del free[host.machine]
     account_for(queue, list(by_id.values()), plan, opening)
     return plan
@@ -133,7 +162,7 @@ def takers(job: Waiting, hosts: Iterable[Host]) -> list[Host]:
 def account_for(queue: list[Waiting], hosts: list[Host], plan: Plan, opening: str) -> None:
     """Says why each job waits, and what must give way to it."""
     positions = queue_positions(queue, [host for host in hosts if host.shared_as])
-    yielding = [host for host in hosts if any(slot.yielder for slot in host.slots)]
+    yielding = [host for host in hosts if any(slot.yielder or slot.yielding for slot in host.slots)]
     explained: dict[object, tuple[str, str]] = {}
     for number, alternatives in groupby(queue, lambda job: job.job):
         found, displaced = [], set[int]()
@@ -153,10 +182,10 @@ def account_for(queue: list[Waiting], hosts: list[Host], plan: Plan, opening: st
 def choose(job: Waiting, hosts: list[Host], queue: list[Waiting]) -> tuple[Host, list[Slot]] | None:
     fitting = [(host, slots) for host in hosts if (slots := room(job, host))]
 
-    def merit(fit: tuple[Host, list[Slot]]) -> tuple[bool, bool, bool, int]:
+    def merit(fit: tuple[Host, list[Slot]]) -> tuple[bool, bool, bool, bool, int]:
         host, slot = fit[0], fit[1][-1]
         suits, trusted = slot.gpu != job.needs.prefers_cpu, host.machine not in job.troubled_on
-        return suits, trusted, host.owner == job.owner, slot.free_mib
+        return suits, trusted, host.owner == job.owner, not (slot.busy or slot.guests), slot.free_mib
 
     best_first = sorted(fitting, key=merit, reverse=True)
     return next((fit for fit in best_first if has_turn(job, fit[0], queue)), None)
@@ -164,7 +193,9 @@ def choose(job: Waiting, hosts: list[Host], queue: list[Waiting]) -> tuple[Host,
 
 def room(job: Waiting, host: Host) -> list[Slot]:
     """The devices that the job would get on this machine now, if it has enough."""
-    free = [slot for slot in host.slots if not slot.busy and not obstacle(job, host, slot)]
+    free = [
+        slot for slot in host.slots if (job.needs.beside or not slot.busy) and not obstacle(job, host, slot)
+    ]
     free.sort(key=lambda slot: (slot.gpu != job.needs.prefers_cpu, slot.free_mib), reverse=True)
     return free[: job.needs.gpus] if len(free) >= job.needs.gpus else []
 
@@ -181,11 +212,17 @@ def has_turn(job: Waiting, host: Host, queue: list[Waiting]) -> bool:
 
 
 def occupy(job: Waiting, host: Host, slots: list[Slot]) -> Host:
+    def taken(slot: Slot) -> Slot:
+        needs, mib = job.needs, job.needs.mib_on(slot.gpu, slot.precision)
+        if needs.beside:
+            return replace(slot, guests=(*slot.guests, Guest(job.job, needs.beside, mib, yields=False)))
+        return replace(slot, busy=True, busy_mib=mib)
+
     return replace(
         host,
         ram_free_mib=host.ram_free_mib - ram_mib(job.needs, slots[0]),
         disk_free_mib=host.disk_free_mib - job.needs.disk_mib,
-        slots=tuple(replace(each, busy=True) if each in slots else each for each in host.slots),
+        slots=tuple(taken(each) if each in slots else each for each in host.slots),
         users=(*(owner for owner in host.users if owner != job.owner), job.owner),
     )
 
@@ -211,13 +248,24 @@ def queue_positions(queue: list[Waiting], shared: list[Host]) -> dict[int, tuple
 
 
 def to_displace(job: Waiting, hosts: list[Host], already: set[int]) -> set[int]:
-    for host in [] if job.needs.yields else hosts:
-        usable = [slot for slot in host.slots if not lasting_obstacle(job, host, slot)]
-        yielders = [slot.yielder for slot in usable if slot.yielder and slot.yielder not in already]
-        lacking = job.needs.gpus - sum(not slot.busy for slot in usable)
-        if 0 < lacking <= len(yielders):
-            return set(yielders[:lacking])
+    for host in hosts:
+        usable = (slot for slot in host.slots if not lasting_obstacle(job, host, slot))
+        prices = [price for slot in usable if (price := in_the_way(job, host, slot)) is not None]
+        cheapest = sorted((price for price in prices if not price & already), key=len)[: job.needs.gpus]
+        if len(cheapest) == job.needs.gpus and any(cheapest):
+            return set().union(*cheapest)
     return set()
+
+
+def in_the_way(job: Waiting, host: Host, slot: Slot) -> set[int] | None:
+    """The jobs that would have to give this device up. None if they will not."""
+    if not obstacle(job, host, slot):
+        return set()
+    if job.needs.yields and not job.needs.beside:
+        return None
+    if slot.busy:
+        return {slot.yielder} if slot.yielder else None
+    return {guest.job for guest in slot.yielding}
 
 
 class Lack(Enum):
@@ -254,19 +302,23 @@ def obstacle(job: Waiting, host: Host, slot: Slot) -> Obstacle | None:
         if slot.gpu
         else ("RAM", needs.cpu_mib, Lack.OTHER)
     )
-    if slot.busy:
-        if wanted > slot.total_mib:
-            return Obstacle(
-                f"needs {mib(wanted)} of {what}; {host.name} has {mib(slot.total_mib)} in all", lack
-            )
+    if any(guest.word == needs.beside for guest in slot.guests):
+        return Obstacle(f"{host.name} serves it already")
+    if slot.busy and wanted > slot.total_mib:
+        return Obstacle(f"needs {mib(wanted)} of {what}; {host.name} has {mib(slot.total_mib)} in all", lack)
+    if slot.busy and not needs.beside:
         return busy(host)
     for name, amount, free, kind in (
-        (what, wanted, slot.free_mib, lack),
+        (what, wanted, slot.room_mib, lack),
         ("RAM", ram_mib(needs, slot), host.ram_free_mib, Lack.OTHER),
         ("disk space", needs.disk_mib, host.disk_free_mib, Lack.OTHER),
     ):
         if amount > free:
-            return Obstacle(f"needs {mib(amount)} of {name}; {host.name} has {mib(max(free, 0))} free", kind)
+            may_displace = slot.yielding and not (needs.yields or needs.beside)
+            if slot.busy or (may_displace and not obstacle(job, *host.without(slot, slot.yielding))):
+                return busy(host)
+            has = f"{mib(max(free, 0))} free{' beside what it serves' * bool(slot.guests)}"
+            return Obstacle(f"needs {mib(amount)} of {name}; {host.name} has {has}", kind)
     return None
 
 
@@ -296,6 +348,8 @@ def explain(job: Waiting, everywhere: list[Host], opening: str) -> tuple[str, st
                 "no_machine",
                 "A student that is a folder needs one of your own machines, not a shared one.",
             )
+        if job.needs.private and takers(replace(job, needs=Needs()), everywhere):
+            return "no_machine", "An app's traffic goes to another owner's machine only if serving names it."
         named = job.terms.machine
         return "no_machine", f"No machine is named {named}." if named else "No machine has joined yet."
     found = [why_not(job, host) for host in hosts]

@@ -62,6 +62,12 @@ class MachineQuerySet(OwnedQuerySet["Machine"]):
         """Another owner's shared machine is listed, and no more: `find` does not give it."""
         return (self.visible_to(user) | self.filter(shared=True)).active().listed()
 
+    def by_name(self, owner: User) -> dict[str, "Machine"]:
+        """Those that this owner's jobs may use, by the name that the owner knows each by."""
+        found = self.active().listed().filter(models.Q(owner=owner) | models.Q(shared=True))
+        named = found.select_related("owner")
+        return {each.name if each.owner == owner else f"{each.owner}/{each.name}": each for each in named}
+
     def with_devices(self) -> Self:
         devices = models.Prefetch("devices", Device.objects.select_related("attempt__job"))
         return self.select_related("owner").prefetch_related(devices)

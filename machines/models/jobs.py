@@ -1,3 +1,5 @@
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Self
 
@@ -113,6 +115,18 @@ class Job(models.Model):
         return list(self.charges.all()) if self.kind == self.CALLS else list(self.attempts.all())
 
 
+class AttemptQuerySet(models.QuerySet["Attempt"]):
+    def beside(self) -> Self:
+        """Those that are on a device now without holding it."""
+        return self.filter(state__in=["live", "lapsed"], shares_device=True)
+
+    def beside_on(self, machines: Iterable[Machine]) -> dict[int, list["Attempt"]]:
+        found = defaultdict(list)
+        for attempt in self.beside().filter(machine__in=machines).select_related("job"):
+            found[attempt.machine_id].append(attempt)
+        return found
+
+
 class Attempt(models.Model):
     class State(models.TextChoices):
         LIVE = "live"
@@ -123,6 +137,7 @@ class Attempt(models.Model):
     number = models.IntegerField()
     machine = models.ForeignKey(Machine, models.RESTRICT, related_name="attempts")
     devices = models.JSONField()
+    shares_device = models.BooleanField(default=False)
     price = models.FloatField(null=True)  # its machine's, when it began
     # The job under which its cost is counted. Null for an attempt of format 1 that several rounds shared.
     payer = models.BigIntegerField(null=True, db_index=True)
@@ -144,6 +159,8 @@ class Attempt(models.Model):
     first_step = models.IntegerField(null=True)
     last_step = models.IntegerField(null=True)
     progressed = models.BooleanField(default=False)  # it stored a checkpoint
+
+    objects = AttemptQuerySet.as_manager()
 
     class Meta:
         ordering = ["number"]

@@ -3,24 +3,26 @@
 import asyncio
 import logging
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from channels.db import database_sync_to_async
+from channels.layers import get_channel_layer
 from django.conf import settings
 from django.utils import timezone
 from pydantic import BaseModel, ValidationError
 
-from machines import wake
+from machines import lines, wake
 from machines.files import reserve
 from machines.fleet.presence import Connection, Dismissal
 from machines.outages import OUTAGES
 from machines.web.intake import intake
 from machines.web.page_socket import TRY_AGAIN, Socket
-from nodeagent.protocol.messages import FROM_MACHINE, Dismissed, Events, Heartbeat
+from nodeagent.protocol.messages import FROM_MACHINE, Ask, Dismissed, Events, Heartbeat, Said
 
 logger = logging.getLogger(__name__)
 NOT_UNDERSTOOD = 4400
@@ -51,12 +53,14 @@ class MachineSocket(Socket):
 
     async def __call__(self, *args: Any, **kwargs: Any) -> None:
         self.delayed: set[asyncio.Task[None]] = set()
+        self.switchboard = lines.Switchboard(get_channel_layer())
         MachineSocket.open += 1
         try:
             await super().__call__(*args, **kwargs)
         finally:
             MachineSocket.open -= 1
             self.closing = True
+            self.switchboard.close()
 
     async def dispatch(self, message: dict[str, Any]) -> None:
         if self.closing and message["type"] != "websocket.disconnect":
@@ -75,7 +79,7 @@ class MachineSocket(Socket):
         # Even a stranger is accepted, to be told why: a bare 403 could as well have come from a proxy.
         await self.accept()
         machine = await in_thread(self.connection.machine)
-        await self.listen(wake.group("machine", machine.pk))
+        await self.listen(wake.group("machine", machine.pk), lines.group(self.connection.uid))
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **_: Any) -> None:
         try:
@@ -83,6 +87,10 @@ class MachineSocket(Socket):
         except ValidationError:
             await self.hang_up(NOT_UNDERSTOOD)
             return
+        if isinstance(message, Said):
+            self.switchboard.from_machine(message.piece)
+            return
+        await self.tell(self.switchboard.abandoned(time.monotonic()))
         watched = isinstance(message, Events) and wake.is_watched(self.connection.job)
         if reply := await intake.take((self.connection, message), watched):
             if isinstance(message, Events) and (delay := ack_delay(message, self.connection.job, self.open)):
@@ -97,6 +105,13 @@ class MachineSocket(Socket):
 
     async def wake(self, message: dict[str, Any]) -> None:
         await self.answer(self.connection.orders)
+
+    async def line(self, message: dict[str, Any]) -> None:
+        await self.tell(self.switchboard.from_asker(message))
+
+    async def tell(self, asks: Iterable[Ask]) -> None:
+        for ask in asks:
+            await self.send(ask.model_dump_json())
 
     async def disconnect(self, code: int) -> None:
         with suppress(*OUTAGES):  # its silence will show that it has gone

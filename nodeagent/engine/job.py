@@ -91,7 +91,7 @@ class Job:
         except (RuntimeError, MemoryError, OSError) as error:
             if not ran_out(error):
                 raise
-            detail = f"Out of memory in the phase “{self._phase[0]}”."
+            detail = f"Out of memory in the phase “{self.phase_name}”."
             return Result(outcome="crashed", cause="memory", detail=detail)
 
     def emit(self, event: BaseEvent) -> None:
@@ -107,6 +107,10 @@ class Job:
         if name != self._phase[0] or now - self._phase[1] > 0.5 or (total and done == total):
             self._phase = (name, now)
             self.emit(Phase(name=name, done=done, total=total, unit=unit))
+
+    @property
+    def phase_name(self) -> str:
+        return self._phase[0]
 
     def pulse(self) -> None:
         self._with_room(self.folder.pulse.touch)

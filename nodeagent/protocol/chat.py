@@ -1,24 +1,18 @@
-"""What a `chat` job is asked for. Questions and adapters are inputs that it gains while it runs, and its
-answers are `Piece` events."""
+"""What a `chat` job is asked for. Adapters are inputs that it gains while it runs. Questions come over the
+machine's socket, or as inputs too if the job has no wire. Answers are `Piece`s, and go back the same way."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from nodeagent.protocol.shapes import Shape
 from nodeagent.protocol.specs import Method, Precision, Student
 
 # How the names of its inputs begin. A question's id follows, or an adapter's hash.
 QUESTION = "question-"
 GONE = "gone-"  # empty: nobody waits for that answer any longer
 WEIGHTS = "adapter-"
-
-
-class ChatSpec(BaseModel):
-    kind: Literal["chat"] = "chat"
-    student: Student
-    method: Method = "lora"  # or "qlora", which has the student in four bits
-    idle_seconds: float = 300
-    parting_seconds: float = 10  # for the answers under way, when it gives way to other work
+WINDOW = 64  # pieces of one question that may be unread, after which its answers wait
 
 
 class Sampling(BaseModel):
@@ -40,3 +34,21 @@ class Question(BaseModel):
     tools: list[dict[str, Any]] = []
     must_call: str | None = None  # the name of a tool, or "" for any
     sampling: Sampling = Sampling()
+    strict: list[str] = []  # the tools whose arguments must fit, even where a call is not demanded
+    parallel_calls: bool = True
+    shape: Shape = Shape()
+    n: int = 1
+    logprobs: int | None = None  # how many rivals each token comes with
+    streamed: bool = True  # otherwise an answer may come in one piece
+
+
+class ChatSpec(BaseModel):
+    kind: Literal["chat"] = "chat"
+    student: Student
+    method: Method = "lora"  # or "qlora", which has the student in four bits
+    idle_seconds: float = 300
+    parting_seconds: float = 10  # for the answers under way, when it gives way to other work
+    direct: bool = (
+        False  # questions come over the socket; an agent that lacks this still serves a job without
+    )
+    warm: Question | None = None  # it answers this first, unheard, and so has loaded before anyone asks

@@ -100,17 +100,33 @@ class Validation(BaseEvent):
     best_loss: float | None = None
 
 
+class Chance(BaseModel):
+    """In OpenAI's shape."""
+
+    token: str
+    bytes: list[int]
+    logprob: float = Field(allow_inf_nan=False)
+
+
+class TokenChance(Chance):
+    top_logprobs: list[Chance] = []
+
+
 class Piece(BaseEvent):
     """More of the answer to a question in a chat. The first comes once the question is accepted, and the
-    last has `finish`."""
+    last of each of its answers has `finish`. A failure ends them all."""
 
     kind: Literal["piece"] = "piece"
     question: str = Field(pattern="^[0-9a-f]{32}$")
     content: Storable = ""
     reasoning: Storable = ""
     calls: list[Call] | None = None  # none from an agent of format 1, which leaves them in `content`
-    finish: Literal["", "stop", "length", "too_long", "refused", "failed"] = ""
-    error: Storable = ""  # a sentence, for the last three
+    index: int = Field(0, ge=0)  # which of the question's answers
+    logprobs: list[TokenChance] = []
+    confidence: float | None = Field(None, ge=0, le=1)
+    # After "elsewhere", another job may well answer.
+    finish: Literal["", "stop", "length", "too_long", "refused", "failed", "elsewhere"] = ""
+    error: Storable = ""  # a sentence, for the last four
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those, how many an earlier question had computed
     tokens: int = 0

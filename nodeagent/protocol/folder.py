@@ -24,6 +24,7 @@ class Task(BaseModel):
     more_devices: list[str] = []  # one further rank trains on each
     deadline: float | None = None  # by the machine's clock
     memory_setbacks: int = 0
+    wire: int | None = None  # the descriptor of a chat's connection to its agent
 
 
 class JobFolder:

@@ -2,7 +2,8 @@
 
 The hub never sends a command: it repeats the whole of what a machine should be doing, and the machine
 makes that true. So any message may be lost or come twice. Fields are only ever added, with defaults,
-because an agent that is busy outlives an upgrade of the hub.
+because an agent that is busy outlives an upgrade of the hub. Only a chat's messages are never repeated:
+if one is lost, the hub asks the question anew.
 """
 
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from nodeagent.protocol.checking import Findings
-from nodeagent.protocol.events import Event
+from nodeagent.protocol.events import Event, Piece
 from nodeagent.protocol.habits import Habits
 from nodeagent.protocol.specs import Precision
 
@@ -75,6 +76,7 @@ class Assignment(BaseModel):
     devices: list[str]
     snapshot: Cause | None = None
     briefing: int = 0  # rises when the job gains an input
+    beside: bool = False  # it shares its device with whatever else runs there
 
 
 class Orders(BaseModel):
@@ -96,11 +98,28 @@ class Dismissed(BaseModel):
     reason: str
 
 
-FROM_MACHINE: TypeAdapter[Heartbeat | Events] = TypeAdapter(
-    Annotated[Heartbeat | Events, Field(discriminator="type")]
+class Ask(BaseModel):
+    """For a chat's engine: a part of a question, as JSON, or news of how its asker is getting on."""
+
+    type: Literal["ask"] = "ask"
+    attempt: int
+    key: str
+    part: str = ""
+    last: bool = False
+    read: int = 0  # how many of its pieces the asker has taken
+    gone: bool = False  # nobody waits any longer; with no key, for any answer
+
+
+class Said(BaseModel):
+    type: Literal["said"] = "said"
+    piece: Piece
+
+
+FROM_MACHINE: TypeAdapter[Heartbeat | Events | Said] = TypeAdapter(
+    Annotated[Heartbeat | Events | Said, Field(discriminator="type")]
 )
-FROM_HUB: TypeAdapter[Orders | Ack | Dismissed] = TypeAdapter(
-    Annotated[Orders | Ack | Dismissed, Field(discriminator="type")]
+FROM_HUB: TypeAdapter[Orders | Ack | Dismissed | Ask] = TypeAdapter(
+    Annotated[Orders | Ack | Dismissed | Ask, Field(discriminator="type")]
 )
 
 

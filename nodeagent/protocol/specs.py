@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from nodeagent.protocol.calls import Call
 from nodeagent.protocol.habits import Habits
+from nodeagent.protocol.shapes import Shape
 
 # Names of input and output files.
 TRAIN_ROWS = "train.jsonl"
@@ -76,6 +77,7 @@ class ExamSpec(BaseModel):
     precision: Precision = "auto"
     thinking: bool = False  # of a bare student; an adapter has its own habits
     habits: Habits | None = None  # those of an exported file, if its adapter had any
+    shape: Shape = Shape()  # that every answer is held to
 
 
 class Answer(BaseModel):
@@ -91,3 +93,4 @@ class Answer(BaseModel):
     # The first reference's negative log-probability, and its length in tokens.
     nats: float | None = None
     reference_tokens: int = 0
+    confidence: float | None = Field(None, ge=0, le=1)  # the probability that the model gave to its answer

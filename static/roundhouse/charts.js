@@ -59,6 +59,17 @@ export function smoothed(points) {
   });
 }
 
+// For points whose x is a time, in the reader's own zone.
+export function overTime() {
+  const clock = { hour: "2-digit", minute: "2-digit" };
+  const day = { month: "short", day: "numeric" };
+  function callback(value) {
+    return new Date(value).toLocaleString(undefined, this.max - this.min > 2 * 86_400_000 ? day : clock);
+  }
+  const title = ([item]) => new Date(item.parsed.x).toLocaleString(undefined, { ...day, ...clock });
+  return { x: { bounds: "data", ticks: { callback, maxTicksLimit: 5, maxRotation: 0 } }, tooltip: { title } };
+}
+
 export const STEP_AXIS = { min: 0, ticks: { precision: 0 } };
 export const STEP_TOOLTIP = {
   title: ([item]) => `Step ${item.parsed.x.toLocaleString()}`,

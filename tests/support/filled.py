@@ -93,7 +93,10 @@ def fill(owner, staff):
     box.checkpoint(20)
     ApiToken.mint(owner.user, MARKUP)
     invitations.mint(staff.user, MARKUP)
+    project = f"projects/owner/{PROJECT}"
+    owner.api("PUT", f"{project}/serving", {"machines": [MACHINE]})
     ids = {
+        "app-tokens": owner.api("POST", f"{project}/tokens", {"name": MARKUP})["id"],
         "rounds": done.pk,
         "running": running.pk,
         "failed": failed.pk,

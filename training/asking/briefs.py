@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from nodeagent.protocol.calls import is_shallow
 from nodeagent.protocol.errors import Refusal, at_field
 from nodeagent.protocol.rows import Message
+from nodeagent.protocol.shapes import Shape
 from training.models import Reply
 from training.models.askings import Brief, Model
 from training.options import Teaching
@@ -18,14 +19,17 @@ MOST_CLASSES = 1000
 
 def of_teacher(model: Model, given: Teaching, otherwise: str = "") -> Brief:
     """`otherwise` is its instruction, if none is given."""
-    if given.choices and given.json_schema:
+    shape = shape_in(given.choices, given.json_schema)
+    return Brief(model=model, instruction=given.instruction.strip() or otherwise, **dict(shape))
+
+
+def shape_in(choices: str | list[str], schema: str | dict[str, Any]) -> Shape:
+    if choices and schema:
         raise Refusal("Give classes or a schema, not both.", field="json_schema")
     with at_field("choices"):
-        choices = classes_in(given.choices)
+        classes = classes_in(choices)
     with at_field("json_schema"):
-        schema = schema_in(given.json_schema)
-    instruction = given.instruction.strip() or otherwise
-    return Brief(model=model, instruction=instruction, choices=choices, json_schema=schema)
+        return Shape(choices=classes, json_schema=schema_in(schema))
 
 
 def classes_in(given: str | list[str]) -> list[str]:

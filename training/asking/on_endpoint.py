@@ -282,7 +282,10 @@ class Run:
         """Waits for the database if need be, since these are paid for."""
         while True:
             try:
-                with suppress(Refusal), transitions.locked(self.job_id):  # once removed, it takes no more rows
+                with (
+                    suppress(Refusal),
+                    transitions.locked(self.job_id),
+                ):  # once removed, it takes no more rows
                     questions.save(replies)
                     for payer, amount in self.owed.items():
                         costs.charge(self.job_id, payer, amount)

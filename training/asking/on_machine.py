@@ -10,6 +10,7 @@ from machines.files import store
 from machines.jobs import transitions
 from machines.models import Job, JobFile
 from nodeagent.protocol.rows import dump_line, load_lines
+from nodeagent.protocol.shapes import Shape, objection
 from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, Answer, ExamSpec, Student
 from training import outputs, students
 from training.asking import briefs, questions
@@ -44,11 +45,13 @@ def begin_pass(asking: Asking) -> bool:
         for key, each in waiting.items()
     ]
     cuts = max(each.reply.tries * (each.reply.problem == Reply.Problem.CUT) for each in waiting.values())
+    is_free = brief.json_schema and objection(brief.json_schema)  # then its answers are only checked
     spec = ExamSpec(
         student=Student(id=model.student, revision=model.revision),
         answer_limit=max(len(name.encode()) for name in brief.choices) + 32
         if brief.choices
         else LIMITS[cuts],
+        shape=Shape() if is_free else Shape(choices=brief.choices, json_schema=brief.json_schema),
         **model.model_dump(include={"method", "precision", "thinking"}),
     )
     tokens = min(max(map(len, lines)) // 3, 1024)

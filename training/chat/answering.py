@@ -1,175 +1,116 @@
-"""Asks a question, and follows its answer through the job's events without holding a thread."""
+"""Has a machine answer a question, and asks another if the first is lost before the asker has had a word."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 
-from channels.db import database_sync_to_async
-from channels.layers import get_channel_layer
-from django.utils import timezone
-
-from machines import wake
-from machines.jobs import transitions
-from machines.models import Attempt, Job
-from nodeagent.protocol import units
+from machines import lines
 from nodeagent.protocol.chat import Question
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.events import Activity, Phase, Piece
-from training.chat import jobs
+from nodeagent.protocol.events import Piece
+from training.chat import finding, jobs, names, older_agents
+from training.chat.finding import Lost, Target, Wait, Wish
 from training.chat.names import ChatModel
+from training.chat.threads import in_thread
 
-T = TypeVar("T")
-TRIES = 3
-LOOK_SECONDS = 1  # a wake-up may be lost
+News = AsyncGenerator[Piece | str]
+TRIES = 4
+LOOK_SECONDS = 0.25
 REPEAT_SECONDS = 15  # proxies cut a response that stays silent
 WARM_SECONDS = 5  # within which a student that is loaded accepts or refuses a question
-FOR_AN_ASKER: dict[str, str] = {
-    Activity.FETCHING_INPUTS: "Fetching the adapter",
-    Activity.ANSWERING: "Waiting for earlier answers",
-    Activity.AWAITING_QUESTION: "Taking the question",
-}
 
 
 class TooLong(Refusal):
     """The conversation is past the student's context."""
 
 
-class Unanswered(Refusal):
-    """The job ended in good order, and before it had taken the question up."""
+class Asker:
+    def __init__(self, wish: Wish, question_for: Callable[[ChatModel], Question]) -> None:
+        self.wish, self.question_for = wish, question_for
+        self.question = question_for(wish.model)
+        self.target: Target | None = None
+        self.begun = False  # some of an answer has been given out
+        self.said, self.said_at = "", time.monotonic()
 
-    status = 503
-
-
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """On the shared pool, which gives the database's connection back after each call."""
-    return await database_sync_to_async(function, thread_sensitive=False)(*arguments)
-
-
-async def answer(model: ChatModel, question: Question) -> AsyncGenerator[Piece | str]:
-    """Gives the answer's pieces, and sentences that say what it waits for. Closing it stops the answer."""
-    for left in reversed(range(TRIES)):
-        asking = asyncio.ensure_future(in_thread(jobs.ask, model, question))
-        follower = None
-        try:
-            follower = Follower(await asyncio.shield(asking))
-            async with wakeups(wake.group("job", follower.asked.job)) as woken:
-                while not follower.answered:
-                    woken.clear()
-                    for news in await in_thread(follower.look):
-                        yield checked(news)
-                    if not follower.answered:
-                        with suppress(TimeoutError):
-                            await asyncio.wait_for(woken.wait(), LOOK_SECONDS)
-            return
-        except Unanswered:
-            if not left:
-                raise
-        finally:
-            with suppress(Refusal):
-                await in_thread(jobs.close, await asking, bool(follower and follower.answered))
-
-
-def checked(news: Piece | str) -> Piece | str:
-    if isinstance(news, Piece) and news.finish in ("too_long", "refused", "failed"):
-        error = TooLong if news.finish == "too_long" else Refusal
-        raise error(news.error, 503 if news.finish == "failed" else 400)
-    return news
-
-
-@dataclass
-class Follower:
-    asked: jobs.Asked
-    begun: bool = False
-    answered: bool = False
-    seen: int = 0
-    said: str = ""
-    said_at: float = field(default_factory=time.monotonic)
-
-    def look(self) -> list[Piece] | list[str]:
-        # The job first: if it has ended, then all of its events are there.
-        if not (job := Job.objects.filter(pk=self.asked.job).first()):
-            raise Refusal("The chat has ended.", 503)
-        attempt = job.attempts.select_related("machine").first()
-        if pieces := self._pieces(job):
-            self.begun, self.answered, self.said_at = True, bool(pieces[-1].finish), time.monotonic()
-            return pieces
-        if job.state not in Job.UNFINISHED or (attempt and jobs.is_lost(attempt)):
-            raise self._ending(job, attempt)
-        status = "Answering" if self.begun else phase(job, attempt) if attempt else self._queued(job)
-        if self.begun or status == self.said:
-            patience = REPEAT_SECONDS
-        else:
-            patience = WARM_SECONDS if job.latest.loaded and not self.said else 0
-        if time.monotonic() - self.said_at < patience:
-            return []
-        self.said, self.said_at = status, time.monotonic()
-        return [status]
-
-    def _pieces(self, job: Job) -> list[Piece]:
-        after, self.seen = max(self.seen, self.asked.after), job.events_count
-        events = job.events.filter(number__gt=after, number__lte=self.seen).order_by("number")
-        found = events.values_list("kind", "data")
-        return [
-            Piece(**data) for kind, data in found if kind == "piece" and data["question"] == self.asked.key
-        ]
-
-    def _queued(self, job: Job) -> str:
-        with transitions.locked(
-            job.pk
-        ) as job:  # or placement could start it meanwhile, and it would be in its way
-            if job.state != Job.State.QUEUED:
-                return self.said or "Finding a machine"
+    async def news(self) -> News:
+        """The answers' pieces, and sentences that say what they wait for. Closing it stops them."""
+        for left in reversed(range(TRIES)):
             try:
-                return jobs.make_room(job.owner_id, job.spec["student"]["id"], job.needs)
-            except jobs.NoMachine as refusal:
-                transitions.fail(job.pk, str(refusal), timezone.now())
-                return "Finding a machine"
+                async with aclosing(self._try()) as news:
+                    async for each in news:
+                        yield each
+                return
+            except Lost:
+                if self.begun or not left:
+                    raise
+            self.target = None
+            await in_thread(self._follow_promotions)
 
-    def _ending(self, job: Job, attempt: Attempt | None) -> Refusal:
-        if not attempt:
-            reason = job.reason if job.state == Job.State.FAILED else "No machine came free to chat."
-            return jobs.NoMachine(reason)
-        if attempt.outcome in ("done", "snapshot") and not self.begun:
-            return Unanswered(f"The chat ended before it could answer. {attempt.reason}")
-        if attempt.outcome in ("", "cancelled"):
-            return Refusal(f"{attempt.machine} went silent, so the answer is lost.", 503)
-        return Refusal(attempt.reason, 400 if attempt.outcome == "failed" else 503)
+    def _follow_promotions(self) -> None:
+        self.wish.model = names.anew(self.wish.model)
+        self.question = self.question_for(self.wish.model)
+
+    async def _try(self) -> News:
+        found: Target | Wait = self.target if self.target else await in_thread(finding.find, self.wish)
+        while isinstance(found, Wait):
+            if self._is_news(found.status, 0):
+                yield found.status
+            await asyncio.sleep(LOOK_SECONDS)
+            self.wish.avoided.clear()  # no other will serve, and the fault may have been Redis's
+            found = await in_thread(finding.find, self.wish, found.job)
+        held = []  # an answer that is not streamed can begin again at any point
+        async with aclosing(self._ask(found)) as news:
+            async for each in news:
+                if isinstance(each, Piece) and not self.question.streamed:
+                    held.append(each)
+                    continue
+                self.begun |= isinstance(each, Piece) and bool(
+                    each.content or each.reasoning or each.finish or each.logprobs
+                )
+                yield each
+        for piece in held:
+            yield piece
+
+    async def _ask(self, target: Target) -> News:
+        question, accepted = self.question, False
+        pieces = (
+            lines.ask(target.connection, target.attempt, question.model_dump_json(), question.n)
+            if target.direct
+            else older_agents.ask(target.job, question)
+        )
+        jobs.OPEN[target.job] += 1
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    if piece:
+                        accepted, self.said_at = True, time.monotonic()
+                        yield checked(piece, question.n)
+                        continue
+                    status = await in_thread(finding.status_of, target.job)
+                    if self._is_news("Answering" if accepted else status, WARM_SECONDS * target.loaded):
+                        yield self.said
+        except lines.Cut:
+            self.wish.avoided.add(target.connection)
+            raise Lost(f"{target.machine} has lost its connection, so the answer is lost.") from None
+        finally:
+            jobs.OPEN[target.job] -= 1
+            if not jobs.OPEN[target.job]:
+                del jobs.OPEN[target.job]
+
+    def _is_news(self, status: str, patience: float) -> bool:
+        if time.monotonic() - self.said_at < (REPEAT_SECONDS if status == self.said else patience):
+            return False
+        self.said, self.said_at = status, time.monotonic()
+        return True
 
 
-def phase(job: Job, attempt: Attempt) -> str:
-    """The newest, but for the fetching of a question, which says nothing of what the engine is at."""
-    newest = job.events.filter(kind="phase").order_by("-number").values_list("data", flat=True)[:50]
-    phases = (Phase(**data) for data in newest)
-    now = next(
-        (each for each in phases if each.name != Activity.FETCHING_INPUTS or is_large(each)),
-        Phase(name=Activity.STARTING),
-    )
-    progress = f": {units.size(now.done)} of {units.size(now.total)}" if is_large(now) else ""
-    return f"{FOR_AN_ASKER.get(now.name, now.name)} on {attempt.machine}{progress}"
-
-
-def is_large(phase: Phase) -> bool:
-    return (phase.total or 0) > jobs.MOST_QUESTION_BYTES
-
-
-@asynccontextmanager
-async def wakeups(group: str) -> AsyncIterator[asyncio.Event]:
-    woken = asyncio.Event()
-    listening = asyncio.create_task(listen(group, woken))
-    try:
-        yield woken
-    finally:
-        listening.cancel()
-
-
-async def listen(group: str, woken: asyncio.Event) -> None:
-    """A task of its own, since the layer keeps a channel for as long as the task that opened it."""
-    layer: Any = get_channel_layer()
-    channel = await layer.new_channel()
-    await layer.group_add(group, channel)
-    while True:
-        woken.set()
-        await layer.receive(channel)
+def checked(piece: Piece, answers: int) -> Piece:
+    if piece.finish == "elsewhere":
+        raise Lost(piece.error)
+    if piece.finish in ("too_long", "refused", "failed"):
+        error = TooLong if piece.finish == "too_long" else Refusal
+        raise error(piece.error, 503 if piece.finish == "failed" else 400)
+    if piece.index >= answers:
+        raise Refusal("The machine gave an answer that was not asked for.", 502)
+    return piece

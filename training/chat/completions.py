@@ -1,21 +1,18 @@
-"""An answer in OpenAI's shapes. A whole completion is put together from the chunks that a stream sends."""
+"""An answer in OpenAI's shapes: as chunks, which are sent as a stream or put together as one completion."""
 
 import json
-import re
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import Iterable
 from typing import Any
 
-from nodeagent.protocol.calls import Call, split
+from nodeagent.protocol.calls import Call
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Piece
 from training.chat import answering, jobs, names
 
 Json = dict[str, Any]
-News = AsyncGenerator[Piece | str]
-MAY_CALL = re.compile(r"[\n<\[{`]")
+DONE = "data: [DONE]\n\n"
 CODES = {
     names.NoSuchModel: "model_not_found",
     answering.TooLong: "context_length_exceeded",
@@ -24,76 +21,74 @@ CODES = {
 
 
 class Completion:
-    def __init__(self, model: str, offers_tools: bool) -> None:
+    def __init__(self, model: str = "") -> None:
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self.offers_tools = offers_tools
-        self.unread: list[str] = []
         self.usage: Json = {}
+        self.begun: set[int] = set()
 
-    async def whole(self, news: News) -> Json:
-        async with aclosing(news):
-            choices = [
-                choice async for each in news if isinstance(each, Piece) for choice in self._choices(each)
-            ]
-        content = "".join(choice["delta"].get("content", "") for choice in choices)
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if reasoning := "".join(choice["delta"].get("reasoning_content", "") for choice in choices):
-            message["reasoning_content"] = reasoning
-        if calls := [call for choice in choices for call in choice["delta"].get("tool_calls", [])]:
-            calls = [{name: value for name, value in call.items() if name != "index"} for call in calls]
-            message |= {"content": content or None, "tool_calls": calls}
-        choice = {
-            "index": 0,
-            "message": message,
-            "logprobs": None,
-            "finish_reason": choices[-1]["finish_reason"],
-        }
-        return self.head | {"object": "chat.completion", "choices": [choice], "usage": self.usage}
-
-    async def stream(self, first: Piece | str, news: News, with_usage: bool) -> AsyncIterator[str]:
-        """Server-sent events. What the answer waits for goes in comments, which OpenAI's clients skip."""
-        async with aclosing(news):
-            yield self._chunk([choice({"role": "assistant", "content": ""})]) + self._events(first)
-            try:
-                async for each in news:
-                    if events := self._events(each):
-                        yield events
-            except Refusal as refusal:
-                yield event(error(refusal))
-                return
-        yield (self._chunk([], usage=self.usage) if with_usage else "") + "data: [DONE]\n\n"
-
-    def _events(self, news: Piece | str) -> str:
-        if isinstance(news, str):
-            return f": {' '.join(news.split())}\n\n"
-        return "".join(self._chunk([each]) for each in self._choices(news))
-
-    def _chunk(self, choices: list[Json], **more: Json) -> str:
-        return event(self.head | {"object": "chat.completion.chunk", "choices": choices, **more})
-
-    def _choices(self, piece: Piece) -> list[Json]:
-        words, calls = piece.content, piece.calls or []
-        # A busy agent of format 1 leaves calls in the text, so what may be one waits for the end.
-        if piece.calls is None and self.offers_tools and (self.unread or MAY_CALL.search(words)):
-            self.unread.append(words)
-            words, calls = split("".join(self.unread)) if piece.finish else ("", [])
-        parts = {"reasoning_content": piece.reasoning, "content": words}
-        deltas: list[Json] = [{name: text} for name, text in parts.items() if text]
+    def choices(self, piece: Piece) -> list[Json]:
+        """Each is that of one chunk."""
+        parts = {"reasoning_content": piece.reasoning, "content": piece.content}
+        deltas: list[Json] = [] if piece.index in self.begun else [{"role": "assistant", "content": ""}]
+        deltas += [{name: text} for name, text in parts.items() if text]
+        deltas += [{"tool_calls": [tool_call(index, call)]} for index, call in enumerate(piece.calls or [])]
+        self.begun.add(piece.index)
+        found = [choice(piece.index, delta) for delta in deltas or [{}] * bool(piece.logprobs)]
+        if piece.logprobs:
+            found[-1]["logprobs"] = {
+                "content": [each.model_dump() for each in piece.logprobs],
+                "refusal": None,
+            }
         if not piece.finish:
-            return list(map(choice, deltas))
+            return found
+        tokens = self.usage.get("completion_tokens", 0) + piece.tokens
         self.usage = {
             "prompt_tokens": piece.prompt_tokens,
-            "completion_tokens": piece.tokens,
-            "total_tokens": piece.prompt_tokens + piece.tokens,
-            "prompt_tokens_details": {"cached_tokens": piece.cached_tokens},
+            "completion_tokens": tokens,
+            "total_tokens": piece.prompt_tokens + tokens,
+            "prompt_tokens_details": self.usage.get("prompt_tokens_details")
+            or {"cached_tokens": piece.cached_tokens},
         }
-        deltas += [{"tool_calls": [tool_call(index, call)]} for index, call in enumerate(calls)]
-        finish = "tool_calls" if calls and piece.finish == "stop" else piece.finish
-        return [*map(choice, deltas), choice({}, finish)]
+        finish = "tool_calls" if piece.calls and piece.finish == "stop" else piece.finish
+        return [*found, choice(piece.index, {}, finish) | {"confidence": piece.confidence}]
+
+    def chunk(self, choices: list[Json], **more: Any) -> str:
+        return event(self.head | {"object": "chat.completion.chunk", "choices": choices, **more})
+
+    def whole(self, choices: list[Json]) -> Json:
+        return self.head | {"object": "chat.completion", "choices": joined(choices), "usage": self.usage}
 
 
-def choice(delta: Json, finish: str | None = None) -> Json:
-    return {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+def joined(choices: Iterable[Json]) -> list[Json]:
+    """A completion's choices, from those of its chunks."""
+    whole: dict[int, Json] = {}
+    calls: dict[int, dict[int, Json]] = {}
+    for each in choices:
+        index, delta = each.get("index", 0), each.get("delta") or {}
+        empty = {"role": "assistant", "content": "", "refusal": None}
+        own = whole.setdefault(
+            index, {"index": index, "message": empty, "logprobs": None, "finish_reason": None}
+        )
+        for name in ("content", "reasoning_content", "refusal"):
+            if delta.get(name):
+                own["message"][name] = (own["message"].get(name) or "") + delta[name]
+        for part in delta.get("tool_calls") or []:
+            unnamed = {"id": part.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}
+            call = calls.setdefault(index, {}).setdefault(part.get("index", 0), unnamed)
+            for name in call["function"]:
+                call["function"][name] += (part.get("function") or {}).get(name) or ""
+        if each.get("logprobs"):
+            own["logprobs"] = own["logprobs"] or {"content": [], "refusal": None}
+            own["logprobs"]["content"] += each["logprobs"].get("content") or []
+        own |= {name: each[name] for name in ("finish_reason", "confidence") if each.get(name) is not None}
+    for index, made in calls.items():
+        message = whole[index]["message"]
+        message |= {"content": message["content"] or None, "tool_calls": list(made.values())}
+    return [whole[index] for index in sorted(whole)]
+
+
+def choice(index: int, delta: Json, finish: str | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish}
 
 
 def tool_call(index: int, call: Call) -> Json:
@@ -104,6 +99,11 @@ def tool_call(index: int, call: Call) -> Json:
 
 def event(document: Json) -> str:
     return f"data: {json.dumps(document)}\n\n"
+
+
+def comment(sentence: str) -> str:
+    """OpenAI's clients skip it."""
+    return f": {' '.join(sentence.split())}\n\n"
 
 
 def error(refusal: Refusal) -> Json:

@@ -1,11 +1,12 @@
-"""Finds or starts the chat job that a question goes to, and removes those that have ended.
+"""Starts chat jobs, makes room for them, and removes those that have ended.
 
 One job serves every adapter of an owner's student. It is never tried again: whoever still waits asks anew.
 """
 
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from uuid import uuid4
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
 
 from django.conf import settings
 from django.db import transaction
@@ -16,155 +17,126 @@ from django.utils import timezone
 from machines.chores import chore
 from machines.files import store
 from machines.fleet.hosts import usable_by
-from machines.jobs import transitions
+from machines.jobs import attempts, transitions
 from machines.jobs.placement import Host, Waiting, place
-from machines.models import Attempt, Job, JobFile
+from machines.models import Job
 from machines.models.jobs import Latest
-from machines.needs import Needs
-from nodeagent.protocol.chat import GONE, QUESTION, WEIGHTS, ChatSpec, Question
+from machines.needs import Needs, Terms
+from nodeagent.protocol.chat import WEIGHTS, ChatSpec
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Student
 from training import job_terms, students
-from training.chat.names import ChatModel
 from training.models import Round
-from webapp.accounts.models import User
 
 KIND = "chat"
 PRIORITY = -10  # a device that it has given up goes to the work that it gave way to
-MOST_QUESTION_BYTES = 2**20
-MOST_OPEN = 32
 QUEUED_LASTS = timedelta(minutes=2)
-ENDED_LASTS = timedelta(minutes=1)  # for its last pieces to be read
+ENDED_LASTS = timedelta(minutes=1)  # for those who asked it to read why
+KEPT_ADAPTERS = 16
+OPEN: Counter[int] = Counter()  # by job, the questions that this process has put to it
 
 
 class NoMachine(Refusal):
     status = 503
 
 
-@dataclass(frozen=True)
-class Asked:
-    key: str
-    job: int
-    after: int  # the job's events up to this number are older than the question
-
-
-def ask(model: ChatModel, question: Question) -> Asked:
-    round, key = model.round, uuid4().hex
-    adapter = None if model.bare else round.adapter
-    about = {"method": round.method, "precision": round.precision, "thinking": round.options.thinking}
-    question = question.model_copy(update=about | {"adapter": WEIGHTS + adapter.sha256 if adapter else ""})
-    content = question.model_dump_json().encode()
-    store.require_room(0)  # or its answer could not be stored
-    store.require_within(len(content), MOST_QUESTION_BYTES, "A conversation")
-    file = store.save(round.project.owner_id, QUESTION + key, [content])
-    inputs = ({question.adapter: adapter} if adapter else {}) | {file.name: file}
-    try:
-        with transaction.atomic():
-            User.objects.select_for_update(no_key=True).get(pk=file.owner_id)  # or two would start a job each
-            job = serving(round) or start(round)
-            if open_questions(job) >= MOST_OPEN:
-                raise Refusal(f"{MOST_OPEN} questions to this student are open already.", 429)
-            for name, each in inputs.items():
-                transitions.add_input(job.pk, name, each)
-    except Refusal:
-        store.release([file])
-        raise
-    return Asked(key, job.pk, job.events_count)
-
-
-def close(asked: Asked, answered: bool) -> None:
-    """Forgets a question that has had its answer. Of any other, the machine is told that nobody waits."""
-    inputs = JobFile.objects.filter(job=asked.job, name=QUESTION + asked.key).select_related("file", "job")
-    if not (question := inputs.first()):
-        return
-    if answered:
-        question.delete()
-        store.release([question.file])
-    elif question.job.state in Job.UNFINISHED:
-        note = store.save(question.file.owner_id, GONE + asked.key, [])
-        if not transitions.add_input(asked.job, note.name, note):
-            store.release([note])
-
-
 def unfinished() -> QuerySet[Job]:
     return Job.objects.filter(kind=KIND, state__in=Job.UNFINISHED)
 
 
-def open_questions(job: Job) -> int:
-    names = job.files.values_list("name", flat=True)
-    return sum(name.startswith(QUESTION) - name.startswith(GONE) for name in names)
-
-
-def is_lost(attempt: Attempt) -> bool:
-    """Sooner than its lease would say so, since a person is waiting."""
-    silence = (timezone.now() - attempt.seen_at).total_seconds()
-    return attempt.state != Attempt.State.LIVE or silence > max(3 * settings.HEARTBEAT_SECONDS, 5)
+def is_silent(expires_at: datetime) -> bool:
+    """Sooner than its lease would say so, since somebody is waiting. The lease does not count the time for
+    which the hub itself was away."""
+    silence = (attempts.lease_end(timezone.now()) - expires_at).total_seconds()
+    return silence > max(3 * settings.HEARTBEAT_SECONDS, 5)
 
 
 def spec_of(round: Round) -> ChatSpec:
     student = Student(id=round.student, revision=round.revision)
-    return ChatSpec(student=student, method="qlora" if round.method == "qlora" else "lora")
+    return ChatSpec(student=student, method="qlora" if round.method == "qlora" else "lora", direct=True)
 
 
-def serving(round: Round) -> Job | None:
-    """It is locked, and so cannot end before the question has been added."""
-    spec, own = spec_of(round).model_dump(), unfinished().filter(owner=round.project.owner_id, stop_cause="")
-    for job in own.filter(pk__in=[job.pk for job in own if job.spec == spec]).select_for_update(no_key=True):
-        if not any(map(is_lost, job.attempts.all())):
-            return job
-        transitions.cancel(job.pk, timezone.now())
-    return None
+def loads(spec: dict[str, Any]) -> tuple[str, str, str]:
+    """Jobs that are equal in this can answer the same questions."""
+    return spec["student"]["id"], spec["student"]["revision"], spec["method"]
 
 
-def start(round: Round) -> Job:
-    spec, owner = spec_of(round), round.project.owner_id
+def needs_of(round: Round) -> Needs:
     parameters = round.parameters or (loaded.parameters if (loaded := round.job.latest.loaded) else None)
-    needs = students.needs(
-        round.student, parameters, 256, spec.method, precision=round.precision, family=round.family
+    method = spec_of(round).method
+    return students.needs(
+        round.student, parameters, 256, method, precision=round.precision, family=round.family
     )
-    needs.yields = True
-    make_room(owner, round.student, needs)
+
+
+def start(round: Round, private: bool) -> Job:
+    """For a model that nothing keeps loaded."""
+    owner, needs = round.project.owner_id, needs_of(round)
+    needs.yields, needs.private = True, private
+    make_room(owner, needs, job_terms.of_chat(owner, round.student))
     title, url = f"chat with {round.student[-200:]}", reverse("playground", args=[round.project_id])
     job = transitions.create(owner, KIND, title, url=url, priority=PRIORITY)
-    transitions.release(job.pk, spec.model_dump(), needs, {})
+    transitions.release(job.pk, spec_of(round).model_dump(), needs, {})
     return job
 
 
-def make_room(owner_id: int, student: str, needs: Needs) -> str:
+def adapter_name(round: Round) -> str:
+    return WEIGHTS + round.adapter.sha256 if round.adapter else ""
+
+
+def give_adapter(job_id: int, round: Round) -> None:
+    """A job that serves for months must not keep every adapter that was ever live from being deleted."""
+    assert round.adapter
+    with transitions.locked(job_id) as job:
+        transitions.add_input(job_id, adapter_name(round), round.adapter)
+        older = job.files.filter(name__startswith=WEIGHTS).order_by("-pk")[KEPT_ADAPTERS:]
+        transitions.drop_files(job.files.filter(pk__in=list(older.values_list("pk", flat=True))))
+
+
+def make_room(owner_id: int, needs: Needs, terms: Terms) -> str:
     """Says what a chat job must wait for. That is only ever brief work, such as the export that follows
-    a promotion, or another chat, which gives way once it is idle."""
-    hosts, terms = usable_by([owner_id]), job_terms.of_chat(owner_id, student)
+    a promotion, or another chat, which gives way once it is idle. One that serves never does."""
+    hosts = [holding_on(host, set()) for host in usable_by([owner_id])]
     wanted = Waiting(0, owner_id, needs.model_copy(update={"yields": False}), terms=terms)
     plan = place([wanted], hosts, "No machine is free to chat")
     if plan.placed:
         return "Finding a machine"
     if not plan.displaced:
-        if place([wanted], [after_brief_work(host) for host in hosts]).placed:
+        leaving = set(unfinished().exclude(stop_cause="").values_list("pk", flat=True))
+        if place([wanted], [after_brief_work(host, leaving) for host in hosts]).placed:
             return "Waiting for the machine to finish a short job"
         raise NoMachine(plan.waiting[0][1])
-    chats = Job.objects.filter(pk__in={slot.yielder for host in hosts for slot in host.slots})
-    answering = {job.pk for job in chats if job.state == Job.State.RUNNING and open_questions(job)}
-    if not (idle := place([wanted], [holding_on(host, answering) for host in hosts]).displaced):
+    if not (idle := place([wanted], [holding_on(host, set(+OPEN)) for host in hosts]).displaced):
         return "Waiting for a chat with another student to end its answer"
     for pk in idle:
         transitions.stop(pk, "displaced", timezone.now())
     return "Unloading another student"
 
 
-def after_brief_work(host: Host) -> Host:
+def after_brief_work(host: Host, leaving: set[int]) -> Host:
+    for slot in host.slots:
+        host = host.without(slot, tuple(guest for guest in slot.guests if guest.job in leaving))[0]
     slots = (
-        replace(slot, busy=False, free_mib=slot.total_mib) if slot.brief else slot for slot in host.slots
+        replace(slot, busy=False, busy_mib=0, free_mib=slot.total_mib) if slot.brief else slot
+        for slot in host.slots
     )
     return replace(host, slots=tuple(slots))
 
 
 def holding_on(host: Host, jobs: set[int]) -> Host:
-    slots = (replace(slot, yielder=None) if slot.yielder in jobs else slot for slot in host.slots)
+    slots = (
+        replace(
+            slot,
+            yielder=None if slot.yielder in jobs else slot.yielder,
+            guests=tuple(replace(guest, yields=False) for guest in slot.guests),
+        )
+        for slot in host.slots
+    )
     return replace(host, slots=tuple(slots))
 
 
 def stale() -> QuerySet[Job]:
-    overdue = Q(state=Job.State.QUEUED, created_at__lt=timezone.now() - QUEUED_LASTS)
+    overdue = Q(state=Job.State.QUEUED, created_at__lt=timezone.now() - QUEUED_LASTS, replicas=None)
     return unfinished().filter(overdue | Q(attempts__state__in=["lapsed", "ended"])).distinct()
 
 

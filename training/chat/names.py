@@ -12,6 +12,7 @@ from training.models import Project, Round
 from webapp.accounts.models import User
 
 TAG = re.compile(r"(?P<round>[0-9]{1,18})(-bare)?|bare")
+RELATED = ("owner", "serving", "live__round__adapter", "live__round__job")  # all that a question needs
 
 
 class NoSuchModel(Refusal):
@@ -24,6 +25,12 @@ class ChatModel:
 
     round: Round
     bare: bool = False
+    live: bool = False  # it was asked for by its project's name alone
+
+    @property
+    def served(self) -> bool:
+        """Only its project's replicas answer for it."""
+        return self.live and hasattr(self.round.project, "serving") and self.round.project.serving.on
 
     def name(self, user: User) -> str:
         return f"{project_name(self.round.project, user)}:{self.round.pk}{'-bare' * self.bare}"
@@ -33,14 +40,32 @@ def project_name(project: Project, user: User) -> str:
     return project.name if project.owner_id == user.pk else str(project)
 
 
-def find(user: User, name: str) -> ChatModel:
-    of_project, colon, tag = name.partition(":")
-    if not (name.isprintable() and (project := projects.lookup(user, of_project))):
+def for_chat() -> QuerySet[Project]:
+    return Project.objects.select_related(*RELATED)
+
+
+def project_of(user: User, name: str) -> Project:
+    of_project = name.partition(":")[0]
+    if not (name.isprintable() and (project := projects.lookup(user, of_project, for_chat()))):
         raise NoSuchModel(f"There is no project {of_project}.")
+    return project
+
+
+def live(project: Project) -> ChatModel:
+    if round := live_round(project):
+        return ChatModel(round, live=True)
+    name = project.name
+    raise NoSuchModel(f"{name} has no live adapter. Name a round, as {name}:ROUND, or ask {name}:bare.")
+
+
+def anew(model: ChatModel) -> ChatModel:
+    return live(for_chat().get(pk=model.round.project_id)) if model.live else model
+
+
+def find(project: Project, name: str) -> ChatModel:
+    of_project, colon, tag = name.partition(":")
     if not colon:
-        if live := live_round(project):
-            return ChatModel(live)
-        raise NoSuchModel(f"{name} has no live adapter. Name a round, as {name}:ROUND, or ask {name}:bare.")
+        return live(project)
     if not (parts := TAG.fullmatch(tag)):
         raise NoSuchModel("After a model's colon comes a round's number, `bare`, or both, as in 12-bare.")
     rounds, number = project.rounds.all(), parts["round"]

@@ -1,12 +1,19 @@
 """A request in OpenAI's shape, as a question for a chat job."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
+from machines.files import store
+from nodeagent.protocol import shapes
 from nodeagent.protocol.chat import Question, Sampling
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import with_system
+from nodeagent.protocol.shapes import Shape
+from training.chat import jobs
+from training.chat.finding import MOST_QUESTION_BYTES
+from training.chat.names import ChatModel
 from training.readers.conversations import Row, messages_of, tools_of
 from training.readers.limits import Limits
 from training.readers.records import BadRow, Notes
@@ -15,10 +22,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 # Fields that would change the answer, with the values that leave it as it is. Others are ignored.
 UNSUPPORTED: dict[str, list[object]] = {
-    "n": [1],
-    "logprobs": [False],
     "logit_bias": [{}],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "functions": [[]],
 }
@@ -34,11 +38,42 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
+class NamedSchema(BaseModel):
+    content: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @property
+    def shape(self) -> Shape:
+        if self.type != "json_schema":
+            return Shape(json_schema=shapes.ANY_OBJECT * (self.type == "json_object"))
+        if not self.json_schema:
+            raise Invalid("response_format", "The type json_schema needs the field json_schema.")
+        schema = json.dumps(self.json_schema.content or {"type": "object"}, ensure_ascii=False)
+        require_usable("response_format", schema)
+        return Shape(json_schema=schema)
+
+
+def require_usable(param: str, schema: str) -> None:
+    try:
+        shapes.require_usable(schema)
+    except Refusal as refusal:
+        raise Invalid(param, str(refusal)) from None
+
+
 class Request(BaseModel):
     model: str = Field(max_length=300, pattern=r"^[^\x00-\x1f]+$")
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=10_000)
     tools: list[dict[str, Any]] = Field([], max_length=1000)
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    n: int = Field(1, ge=1, le=16)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Tokens = Sampling().max_tokens
@@ -70,7 +105,7 @@ class Request(BaseModel):
     def offers_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
-    def question(self, system: str) -> Question:
+    def question(self, model: ChatModel) -> Question:
         """Turns and tools are read as a dataset's are, so that the model sees them as it did in training."""
         row, param = Row(1, Notes(), Limits()), "messages"
         try:
@@ -81,16 +116,41 @@ class Request(BaseModel):
             raise Invalid(param, f"This cannot be used: {reason}.") from None
         sampling = Sampling(**self.model_dump(include=set(Sampling.model_fields)))
         sampling.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.top_logprobs and not self.logprobs:
+            raise Invalid("top_logprobs", "It needs `logprobs` to be true.")
+        round = model.round
         question = Question(
-            messages=messages if messages[0]["role"] == "system" else with_system(messages, system),
+            adapter="" if model.bare else jobs.adapter_name(round),
+            method=round.method,
+            precision=round.precision,
+            thinking=round.options.thinking,
+            messages=messages if messages[0]["role"] == "system" else with_system(messages, round.system),
             tools=tools,
             must_call=self._must_call([tool["function"]["name"] for tool in tools]),
             sampling=sampling,
+            strict=self._strict(tools),
+            parallel_calls=self.parallel_tool_calls,
+            shape=self.response_format.shape or (Shape() if tools else round.project.shape),
+            n=self.n,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            streamed=self.stream,
         )
         try:  # a call's arguments were a string until now, and the job must be able to read them
-            return Question.model_validate_json(question.model_dump_json())
+            text = question.model_dump_json()
+            store.require_within(len(text.encode()), MOST_QUESTION_BYTES, "A conversation")
+            return Question.model_validate_json(text)
         except ValueError:
             raise Invalid(None, "A tool or a call is nested too deeply, or is not Unicode text.") from None
+
+    def _strict(self, tools: list[dict[str, Any]]) -> list[str]:
+        functions = (tool.get("function") for tool in self.tools)
+        names = [each.get("name") for each in functions if isinstance(each, dict) and each.get("strict")]
+        for tool in tools:
+            if not isinstance(tool["function"].get("parameters") or {}, dict):
+                raise Invalid("tools", "A function's parameters are a JSON schema, which is an object.")
+            if tool["function"]["name"] in names:
+                require_usable("tools", shapes.arguments_of(tool))
+        return [name for tool in tools if (name := tool["function"]["name"]) in names]
 
     def _must_call(self, names: list[str]) -> str | None:
         if self.tool_choice in ("auto", "none"):

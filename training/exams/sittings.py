@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import attrgetter
 from typing import get_args
@@ -17,12 +17,13 @@ from machines.models import Job, StoredFile
 from machines.needs import Needs
 from nodeagent.protocol.exporting import LLAMA_SERVER, MERGED_GGUF
 from nodeagent.protocol.habits import Habits
+from nodeagent.protocol.shapes import Shape
 from nodeagent.protocol.specs import ADAPTER, EXAM_ROWS, ExamSpec, Method, Precision, Student
 from training import students
 from training.asking import briefs, jobs
 from training.exams import leaks, marks, teachers
 from training.models import Asking, Exam, Project, Round, RoundJob, Sitting
-from training.models.askings import Brief
+from training.models.askings import Brief, digest
 from training.scoring.figures import figures
 
 BARE = "the bare student"
@@ -44,6 +45,7 @@ class Examinee:
     habits: Habits | None = None  # of that file
     family: str = ""
     brief: Brief | None = None  # of a teacher or an endpoint, which is asked as it is for labels
+    shape: Shape = field(default_factory=Shape)
 
     @property
     def runtime(self) -> str:
@@ -52,7 +54,8 @@ class Examinee:
             return f"llama.cpp {self.gguf.sha256[:16]}"
         if self.brief and self.brief.model.endpoint:
             return self.brief.model.served[:64]
-        words = {"nf4": self.method == "qlora", "untrained": self.method == "scratch" and not self.adapter}
+        words = {f"held to {digest(self.shape.model_dump())[:8]}": bool(self.shape)}
+        words |= {"nf4": self.method == "qlora", "untrained": self.method == "scratch" and not self.adapter}
         words |= {"thinking": self.thinking, self.precision: self.precision != "auto"}
         words |= {"as a teacher": bool(self.brief)}
         return " ".join(["transformers", *(word for word, applies in words.items() if applies)])
@@ -68,6 +71,7 @@ def of_round(round: Round) -> Examinee:
     label = f"{round}{' (partial)' if round.partial else ''}"
     student = round.student, round.revision, round.parameters
     bare = Examinee(label, *student, round.system, family=round.family, thinking=round.options.thinking)
+    bare = replace(bare, shape=round.project.shape)
     return replace(bare, adapter=round.adapter, method=round.method, precision=round.precision)
 
 
@@ -90,7 +94,9 @@ def of_brief(brief: Brief) -> Examinee:
 
 
 def live_round(project: Project) -> Round | None:
-    return project.live.round if project.live else None
+    if round := project.live.round if project.live else None:
+        round.project = project  # or it would be fetched again
+    return round
 
 
 def rival(round: Round) -> Examinee:
@@ -198,6 +204,7 @@ def release(job: Job, exam: Exam, model: Examinee) -> None:
         precision=model.precision,
         thinking=model.thinking,
         habits=model.habits,
+        shape=model.shape,
     )
     weights = {MERGED_GGUF: model.gguf} if model.gguf else {ADAPTER: model.adapter} if model.adapter else {}
     transitions.release(job.pk, spec.model_dump(), needs(exam, model), {EXAM_ROWS: exam.file} | weights)

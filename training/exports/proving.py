@@ -6,6 +6,7 @@ from django.db import transaction
 
 from machines import wake
 from machines.models import Job
+from nodeagent.protocol.shapes import Shape
 from training.exams import evidence, sittings
 from training.models import Export, Round
 
@@ -20,7 +21,7 @@ def begin(export: Export) -> None:
     round, merged = export.round, export.files.get("merged-gguf")
     if not (merged and (exam := round.project.exam)) or export.adapter != round.adapter:
         return
-    adapter = sittings.of_round(round)
+    adapter = replace(sittings.of_round(round), shape=Shape())  # a file holds no answer to anything
     label = f"{adapter.label} as {export.quant.upper()}"
     file = replace(adapter, label=label, gguf=merged, habits=export.job.summary.habits)
     with transaction.atomic():

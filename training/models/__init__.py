@@ -7,10 +7,12 @@ from training.models.notifications import AllowedService, Delivery, Destination,
 from training.models.projects import Project, Promotion
 from training.models.round_jobs import RoundJob
 from training.models.rounds import Candidate, Decline, Round
+from training.models.serving import AppToken, Replica, Serving, Traffic
 from training.models.trials import Entry, Trial
 
 __all__ = [
     "AllowedService",
+    "AppToken",
     "Asking",
     "Candidate",
     "Choice",
@@ -26,9 +28,12 @@ __all__ = [
     "Notice",
     "Project",
     "Promotion",
+    "Replica",
     "Reply",
     "Round",
     "RoundJob",
+    "Serving",
     "Sitting",
+    "Traffic",
     "Trial",
 ]

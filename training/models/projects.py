@@ -5,6 +5,8 @@ from django.db import models
 from django.urls import reverse
 
 from machines.models import StoredFile
+from machines.models.typed import TypedJSON
+from nodeagent.protocol.shapes import Shape
 from training.models.exams import Exam, Sitting
 from training.scoring.gate import Thresholds
 from webapp.accounts.models import OwnedQuerySet, User
@@ -31,6 +33,9 @@ class Project(models.Model):
     ledger = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # each group's side
     held = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # rows drawn for exams
     waiting_groups = models.IntegerField(default=0)  # held out since the exam was drawn
+    shape = TypedJSON(Shape)  # that its sittings and answers are held to
+    shape_grows = models.BooleanField(default=False)  # by the classes of each new round's data
+
     live = models.ForeignKey("Promotion", models.SET_NULL, null=True, related_name="+")
 
     # The gate's thresholds, which only the admin offers.

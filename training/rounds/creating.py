@@ -4,7 +4,6 @@ from typing import Any
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q
 
 from machines.jobs import transitions
 from machines.launchers import preconditions
@@ -176,7 +175,7 @@ def check_machines(owner: User, options: Options, *asked: Brief) -> None:
         if options.max_cost and price is None:
             raise Refusal(preconditions.NO_PRICE.format(card=options.launch), field="max_cost")
         return
-    usable = usable_machines(owner)
+    usable = Machine.objects.by_name(owner)
     if options.machine and options.machine not in usable:
         names = ", ".join(list(usable)[:20]) or "none yet"
         raise Refusal(
@@ -188,12 +187,6 @@ def check_machines(owner: User, options: Options, *asked: Brief) -> None:
         raise Refusal(
             f"A cost cap needs an hourly price, and {where}. Set one on the Machines page.", field="max_cost"
         )
-
-
-def usable_machines(owner: User) -> dict[str, Machine]:
-    """By the name that this owner knows each by."""
-    found = Machine.objects.active().listed().filter(Q(owner=owner) | Q(shared=True)).select_related("owner")
-    return {each.name if each.owner == owner else f"{each.owner}/{each.name}": each for each in found}
 
 
 def continued(parent: Round, new: NewRound, options: Options) -> Pinned:

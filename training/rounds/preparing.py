@@ -18,7 +18,7 @@ from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import content_of, dump_line
 from nodeagent.protocol.specs import ADAPTER, TRAIN_ROWS, VALIDATION_ROWS, Student, TrainSpec
 from training import students
-from training.exams import holdout, leaks, ledgers
+from training.exams import holdout, leaks, ledgers, shaping
 from training.models import Dataset, Round
 from training.options import Options
 from training.rounds import halving, searching
@@ -78,6 +78,7 @@ def split_and_release(round: Round, options: Options) -> None:
         datasets, round.exam_source, round.exam_rows, round.scorer, options.no_exam, judge=round.judge
     )
     settled = holdout.settle(round.project_id, request)
+    shaping.grow(round.project, datasets)
     usable, first = settled.rows.where(settled.allowed), settled.first if options.no_exam else splits.none()
     if len(first):  # at once, so that it gives them back if it fails from here on
         round.trained = ledgers.write(owner, splits.Ledger(trained=usable.hashes(), first=first))

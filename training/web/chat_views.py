@@ -1,5 +1,6 @@
 """The playground's page, and the routes under /v1/ that it shares with OpenAI's clients."""
 
+import time
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any
@@ -10,14 +11,15 @@ from django.shortcuts import render
 from django.views.decorators.csrf import csrf_exempt
 from ninja.errors import HttpError
 
-from nodeagent.protocol.chat import Question
+from machines.outages import OUTAGES
 from nodeagent.protocol.errors import Refusal
-from training.chat import answering, completions, jobs, names, playground, requests
-from training.chat.answering import in_thread
+from training.chat import app_tokens, completions, jobs, names, playground
+from training.chat.app_tokens import Caller
+from training.chat.exchanges import Exchange
+from training.chat.threads import in_thread
 from training.models import Project, Round
 from webapp.accounts import address
 from webapp.accounts.auth import OWNER, SignedIn
-from webapp.accounts.models import User
 
 View = Callable[..., Coroutine[Any, Any, HttpResponseBase]]
 UNBUFFERED = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
@@ -31,69 +33,88 @@ def playground_page(request: SignedIn, pk: int) -> HttpResponse:
 
 
 def route(method: str) -> Callable[[View], View]:
-    """Knows an owner as the API does, which checks a page's CSRF token itself, and refuses as OpenAI does."""
+    """Refuses as OpenAI does. The API's own authentication checks a page's CSRF token."""
 
     def decorate(view: View) -> View:
         @csrf_exempt
         @wraps(view)
         async def routed(request: HttpRequest, **arguments: str) -> HttpResponseBase:
             try:
-                user = await in_thread(owner_of, request)
                 if method not in (request.method, "*"):
+                    await in_thread(caller_of, request)
                     raise Refusal(f"This takes {method}, not {request.method}.", 405)
-                return await view(request, user, **arguments)
+                return await view(request, **arguments)
+            except OUTAGES:
+                return refused(Refusal("The hub cannot reach its database just now. Try again shortly.", 503))
             except Refusal as refusal:
-                # OpenAI's clients would ask twice more, and only then say that no machine is free.
-                headers = {"X-Should-Retry": "false"} if isinstance(refusal, jobs.NoMachine) else {}
-                return JsonResponse(completions.error(refusal), status=refusal.status, headers=headers)
+                return refused(refusal)
 
         return routed
 
     return decorate
 
 
-def owner_of(request: HttpRequest) -> User:
-    try:
-        user = next(filter(None, (auth(request) for auth in OWNER)), None)
-    except HttpError as error:
-        raise Refusal(str(error), error.status_code) from None
-    if not user:
+def refused(refusal: Refusal) -> HttpResponse:
+    # OpenAI's clients would ask twice more, and only then say that no machine is free.
+    headers = {"X-Should-Retry": "false"} if isinstance(refusal, jobs.NoMachine) else {}
+    headers |= {"Retry-After": str(refusal.retry_after)} if isinstance(refusal, app_tokens.TooMany) else {}
+    return JsonResponse(completions.error(refusal), status=refusal.status, headers=headers)
+
+
+def caller_of(request: HttpRequest) -> Caller:
+    scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
+    if scheme.lower() == "bearer" and token.startswith(f"{app_tokens.PREFIX}_"):
+        caller = app_tokens.use(token)
+    else:
+        try:
+            user = next(filter(None, (auth(request) for auth in OWNER)), None)
+        except HttpError as error:
+            raise Refusal(str(error), error.status_code) from None
+        caller = user and Caller(user)
+    if not caller:
         raise Refusal("Give an API token of this hub as the API key. The Account page makes one.", 401)
-    return user
+    return caller
 
 
 @route("POST")
-async def complete(request: HttpRequest, user: User) -> HttpResponseBase:
-    def prepare() -> tuple[requests.Request, names.ChatModel, Question, str]:
-        asked = requests.parse(request.body)
-        model = names.find(user, asked.model)
-        return asked, model, asked.question(model.round.system), model.name(user)
-
-    asked, model, question, name = await in_thread(prepare)
-    completion, news = completions.Completion(name, asked.offers_tools), answering.answer(model, question)
-    if not asked.stream:
-        return JsonResponse(await completion.whole(news))
-    # A refusal that comes before any news still gets its own status.
-    events = completion.stream(await anext(news), news, asked.stream_options.include_usage)
-    return StreamingHttpResponse(events, content_type="text/event-stream", headers=UNBUFFERED)
+async def complete(request: HttpRequest) -> HttpResponseBase:
+    began = time.monotonic()
+    answer = await (await in_thread(lambda: Exchange(caller_of(request), request.body, began))).answer()
+    if isinstance(answer, dict):
+        return JsonResponse(answer)
+    return StreamingHttpResponse(answer, content_type="text/event-stream", headers=UNBUFFERED)
 
 
 @route("GET")
-async def models(request: HttpRequest, user: User) -> HttpResponseBase:
-    found = await in_thread(lambda: [described(*each) for each in names.listing(user).items()])
-    return JsonResponse({"object": "list", "data": found})
+async def models(request: HttpRequest) -> HttpResponseBase:
+    def listing() -> list[dict[str, Any]]:
+        if (caller := caller_of(request)).app:
+            return [described(caller.app.project.name, caller.app.project)]
+        return [described(*each) for each in names.listing(caller.user).items()]
+
+    return JsonResponse({"object": "list", "data": await in_thread(listing)})
 
 
 @route("GET")
-async def model(request: HttpRequest, user: User, name: str) -> HttpResponseBase:
-    return JsonResponse(await in_thread(lambda: described(name, names.find(user, name).round)))
+async def model(request: HttpRequest, name: str) -> HttpResponseBase:
+    def find() -> dict[str, Any]:
+        project = (caller := caller_of(request)).project(name)
+        return described(name, project if caller.app else names.find(project, name).round)
+
+    return JsonResponse(await in_thread(find))
 
 
 @route("*")
-async def unknown(request: HttpRequest, user: User, name: str) -> HttpResponseBase:
+async def unknown(request: HttpRequest, name: str) -> HttpResponseBase:
+    await in_thread(caller_of, request)
     raise Refusal("Of OpenAI's API, the hub has /v1/chat/completions and /v1/models.", 404)
 
 
-def described(name: str, round: Round) -> dict[str, Any]:
-    created = int(round.created_at.timestamp())
-    return {"id": name, "object": "model", "created": created, "owned_by": round.project.owner.username}
+def described(name: str, made: Round | Project) -> dict[str, Any]:
+    owner = made.owner if isinstance(made, Project) else made.project.owner
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(made.created_at.timestamp()),
+        "owned_by": owner.username,
+    }

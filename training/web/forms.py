@@ -6,12 +6,12 @@ from django import forms
 from pydantic import BaseModel
 
 from machines.launchers import preconditions
+from machines.models import Machine
 from nodeagent.protocol.errors import Refusal
 from training.exams import holdout
 from training.models import Dataset, Project, Round
 from training.models.askings import Brief
 from training.options import MOST_RATES, NewRound
-from training.rounds import creating
 from webapp.accounts.models import User
 from webapp.forms import GONE
 
@@ -177,7 +177,7 @@ class RoundForm(MaterialForm, TeacherForm):
 
     def __init__(self, user: User, project: Project | None, data: Any, **kwargs: Any) -> None:
         super().__init__(user, project, data, **kwargs)
-        machines = creating.usable_machines(project.owner if project else user)
+        machines = Machine.objects.by_name(project.owner if project else user)
         self.choose("machine", [("", "Any"), *((name, name) for name in machines)])
         self.choose("launch", [("", "No"), *preconditions.choices()])
         named = filter(is_id, [self["parent"].value()])

@@ -11,6 +11,7 @@ from training.web import (
     notification_views,
     project_views,
     round_views,
+    serving_views,
 )
 
 urlpatterns = [
@@ -43,6 +44,11 @@ urlpatterns = [
     path("notifications/<int:pk>/test/", notification_views.test, name="test-destination"),
     path("notifications/<int:pk>/remove/", notification_views.remove, name="remove-destination"),
     path("projects/<int:pk>/playground/", chat_views.playground_page, name="playground"),
+    path("projects/<int:pk>/serving/", serving_views.serving_page, name="serving"),
+    path("projects/<int:pk>/serving/stop/", serving_views.stop, name="stop-serving"),
+    path("projects/<int:pk>/shape/", serving_views.hold, name="hold"),
+    path("projects/<int:pk>/tokens/", serving_views.mint_token, name="mint-app-token"),
+    path("app-tokens/<int:pk>/revoke/", serving_views.revoke_token, name="revoke-app-token"),
     path("v1/chat/completions", chat_views.complete, name="chat-completions"),
     path("v1/models", chat_views.models),
     path("v1/models/<path:name>", chat_views.model),

@@ -39,7 +39,9 @@ class TokenAuth(HttpBearer):
 class PageAuth(SessionAuth):
     def __call__(self, request: HttpRequest) -> Any:
         # Otherwise a wrong token would be answered with a complaint about CSRF.
-        return super().__call__(request) if request.user.is_authenticated else None
+        return (
+            super().__call__(request) if hasattr(request, "user") and request.user.is_authenticated else None
+        )
 
 
 OWNER = [TokenAuth(), PageAuth()]

@@ -76,21 +76,34 @@ class OwnedQuerySet(models.QuerySet[M]):
         raise Http404(f"There is no {self.model._meta.verbose_name} {pk}.")
 
 
-class ApiToken(models.Model):
-    owner = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+class Token(models.Model):
     name = models.CharField(max_length=100)
     digest = models.CharField(max_length=64, unique=True)
     created_at = models.DateTimeField(auto_now_add=True)
     used_at = models.DateTimeField(null=True)
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def note_use(self) -> None:
+        """To the minute, so that reading is not a write each time."""
+        now = timezone.now()
+        if not self.used_at or now - self.used_at > timedelta(minutes=1):
+            with suppress(OperationalError):  # reading must work on a full disk
+                type(self)._base_manager.filter(pk=self.pk).update(used_at=now)
+
+
+class ApiToken(Token):
+    owner = models.ForeignKey(User, models.CASCADE, related_name="tokens")
 
     objects = OwnedQuerySet["ApiToken"].as_manager()
 
     class Meta:
         ordering = ["pk"]
         verbose_name = "API token"
-
-    def __str__(self) -> str:
-        return self.name
 
     @classmethod
     def mint(cls, owner: User, name: str) -> str:
@@ -101,11 +114,8 @@ class ApiToken(models.Model):
     @classmethod
     def use(cls, token: str) -> "ApiToken | None":
         tokens = cls.objects.filter(owner__is_active=True, digest=secrets.digest(token))
-        found, now = tokens.select_related("owner").first(), timezone.now()
-        # To the minute, so that reading is not a write each time.
-        if found and (not found.used_at or now - found.used_at > timedelta(minutes=1)):
-            with suppress(OperationalError):  # reading must work on a full disk
-                cls.objects.filter(pk=found.pk).update(used_at=now)
+        if found := tokens.select_related("owner").first():
+            found.note_use()
         return found
 
 

@@ -5,8 +5,8 @@ import logging
 import re
 import secrets
 
-# The prefix names the kind: rht an API token, rhm a machine's, rhj a join code, rhi an invitation.
-SECRET = re.compile(r"\b(rh[tmji]_|sesame=|setup/)[\w:.-]{16,}")
+# By prefix: rht an API token, rha an app's, rhm a machine's, rhj a join code, rhi an invitation.
+SECRET = re.compile(r"\b(rh[tamji]_|sesame=|setup/)[\w:.-]{16,}")
 
 
 def make(prefix: str, bits: int = 256) -> str:

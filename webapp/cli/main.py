@@ -18,6 +18,7 @@ from webapp.cli import (
     ollama,
     projects,
     rounds,
+    serving,  # noqa: F401  (it adds to `projects`)
     session,
     train,
 )

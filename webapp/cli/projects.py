@@ -13,7 +13,7 @@ from webapp.cli.progress import POLL_SECONDS
 from webapp.cli.session import everything, hub
 from webapp.cli.teaching import Judge, Rubric, judging
 
-app = typer.Typer(help="List projects, and change their exams.", no_args_is_help=True)
+app = typer.Typer(help="List and serve projects, and change their exams.", no_args_is_help=True)
 Reason = Annotated[str, typer.Option(help="Why, for the record.")]
 
 

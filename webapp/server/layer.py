@@ -11,7 +11,8 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from channels.layers import BaseChannelLayer
@@ -66,6 +67,22 @@ class EmbeddedLayer(BaseChannelLayer):
         assert task
         task.add_done_callback(lambda _: self.forget(name))  # Channels leaves no group after an error
         return name
+
+    @contextmanager
+    def inbox(self) -> Iterator[tuple[str, Inbox]]:
+        """With the name of a group that is its alone."""
+        name = get_random_string(16)
+        self.inboxes[name] = Inbox()
+        self.inboxes[name].groups.add(name)
+        self.groups[name].add(name)
+        try:
+            yield name, self.inboxes[name]
+        finally:
+            self.forget(name)
+
+    def tell(self, group: str, message: Message) -> None:
+        """For a group of one, so that other processes are spared what is delivered here."""
+        (self.deliver if group in self.groups else self.announce)([group], message)
 
     def forget(self, channel: str) -> None:
         for group in self.inboxes.pop(channel).groups:
@@ -124,10 +141,17 @@ class RedisLayer(EmbeddedLayer):
         threading.Thread(target=self.keep_publishing, name="wake-publisher", daemon=True).start()
         atexit.register(self.publish)  # a management command may end at once
 
-    async def new_channel(self) -> str:
+    def start_listening(self) -> None:
         if not self.listener.ident:
             self.listener.start()
+
+    async def new_channel(self) -> str:
+        self.start_listening()
         return await super().new_channel()
+
+    def inbox(self) -> Any:
+        self.start_listening()
+        return super().inbox()
 
     async def group_add(self, group: str, channel: str) -> None:
         await super().group_add(group, channel)

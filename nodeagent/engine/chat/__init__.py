@@ -1,4 +1,4 @@
-"""A `chat` job: it keeps a student loaded, and answers the questions that arrive among its inputs."""
+"""A `chat` job: it keeps a student loaded, and answers questions as they arrive."""
 
 from nodeagent.engine.chat.serving import serve
 

@@ -1,112 +1,155 @@
-"""One answer: its prompt, the choice of each token, and how much of its text is certain so far."""
+"""One answer: its prompt, what it is held to, and how much of its text is certain so far."""
 
-from collections.abc import Generator
-from os.path import commonprefix
-from typing import Any, Literal
+import math
+from typing import Literal
 
-import torch
 from jinja2 import TemplateError
-from transformers import TopPLogitsWarper
 
-from nodeagent.engine.chat.speakers import Speaker
-from nodeagent.engine.models import students
-from nodeagent.engine.tokens.dialect import PROBE, certain
-from nodeagent.engine.tokens.probing import calling
-from nodeagent.engine.tokens.rendering import Renderer
+from nodeagent.engine.decoding import confidence
+from nodeagent.engine.decoding.grammars import Grammars, Guide, Tool
+from nodeagent.engine.decoding.rows import Row
+from nodeagent.engine.tokens.dialect import certain
 from nodeagent.protocol.calls import Call
-from nodeagent.protocol.chat import Question, Sampling
+from nodeagent.protocol.chat import Question
 from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.events import Chance, Piece, TokenChance
 
-PROMPT_CHUNK = 256  # tokens; between two chunks, other answers go on and a request to stop is seen
+LEAST_LOGPROB = -9999.0  # as OpenAI has it
+PIECE_TOKENS = 64  # with twenty rivals each, these still fit in a socket's message
 
 
 class TooLong(Refusal):
     """The prompt leaves no room for an answer."""
 
 
-class Answer:
-    def __init__(self, question: Question, renderer: Renderer, speaker: Speaker) -> None:
-        self.sampling, self.renderer, self.speaker = question.sampling, renderer, speaker
+class Prompt:
+    """What the answers to one question share."""
+
+    def __init__(self, key: str, question: Question, grammars: Grammars, context: int) -> None:
+        self.key, self.question, self.grammars, renderer = key, question, grammars, grammars.renderer
+        self.tools = {tool["function"]["name"]: tool for tool in question.tools}
         try:
-            self.opening = opening(question, renderer)
-            prompt = renderer.render(question.messages, question.tools or None, ask=True)
+            text = renderer.render(question.messages, question.tools or None, ask=True)
         except TemplateError as error:
             raise Refusal(f"The student's template refuses this conversation: {error}") from error
-        self.prompt, self.opened = renderer.encode(prompt) + self.opening, renderer.dialect.is_open(prompt)
-        self.tools = question.tools
-        context = students.context_length(speaker.model)
-        if len(self.prompt) >= context:
+        self.ids, self.opened = renderer.encode(text), renderer.dialect.is_open(text)
+        if len(self.ids) >= context:
             raise TooLong(
-                f"The conversation has {len(self.prompt):,} tokens, and the student's context holds "
+                f"The conversation has {len(self.ids):,} tokens, and the student's context holds "
                 f"{context:,} with the answer. Shorten it, or start a new one."
             )
-        self.room = min(self.sampling.max_tokens, context - len(self.prompt))
-        self.cached, self.cache = speaker.recall(self.prompt)
-        self.ids: list[int] = []
+        self.room = min(question.sampling.max_tokens, context - len(self.ids))
+
+    def guide(self) -> Guide | None:
+        question, every = self.question, self.question.tools
+        if question.must_call:
+            return self.calling([[self.tools[question.must_call]]])
+        if question.must_call is None and not question.shape:
+            return None
+        rules = [self.grammars.words(question.shape)] if question.must_call is None else []
+        rules += (
+            [self.grammars.calls(question.messages, every, [every], question.parallel_calls)] if every else []
+        )
+        return self.grammars.guide(rules, self.opened)
+
+    def calling(self, each_of: list[list[Tool]]) -> Guide:
+        rule = self.grammars.calls(self.question.messages, self.question.tools, each_of, more=False)
+        return self.grammars.guide([rule], self.opened)
+
+
+class Answer:
+    def __init__(self, prompt: Prompt, index: int) -> None:
+        self.prompt, self.index, self.question = prompt, index, prompt.question
+        self.renderer, self.must_call = prompt.grammars.renderer, prompt.question.must_call is not None
+        self.sent_reasoning = self.sent_words = 0  # characters
+        self.kept_words = ""  # of a first try, whose calls did not fit
+        self._begin(prompt.guide())
+
+    def _begin(self, guide: Guide | None) -> None:
+        how = self.question.sampling
+        own = how.model_copy(update={"seed": None if how.seed is None else (how.seed + self.index) % 2**64})
+        self.row = Row(
+            self.prompt.ids, self.prompt.room, self._ends, [], own, guide, self.question.logprobs or 0
+        )
+        self.reasoning = self.words = ""
         self.calls: list[Call] = []  # known once it has finished
         self.finish: Literal["", "stop", "length"] = ""
-        self.steps = self._steps()
+        self.sent_tokens = 0
 
-    def usage(self) -> dict[str, Any]:
-        return {"prompt_tokens": len(self.prompt), "cached_tokens": self.cached, "tokens": len(self.ids)}
-
-    def _steps(self) -> Generator[tuple[str, str]]:
-        """Each step is one pass through the model. It gives the reasoning and words that are now certain."""
-        for start in range(self.cached, len(self.prompt), PROMPT_CHUNK):
-            if start > self.cached:
-                yield "", ""
-            logits = self.speaker.read(self.prompt[start : start + PROMPT_CHUNK], self.cache)
-        chance, thought, said = torch.Generator(), 0, 0
-        chance.manual_seed(chance.seed() if self.sampling.seed is None else self.sampling.seed)
-        while True:
-            self.ids.append(choose(logits, self.ids, self.sampling, chance))
-            reasoning, words = self._certain()
-            if self.finish:
-                self.speaker.remember(self.prompt + self.ids, self.cache)
-            yield reasoning[thought:], words[said:]
-            thought, said = max(thought, len(reasoning)), max(said, len(words))
-            logits = self.speaker.read(self.ids[-1:], self.cache)
-
-    def _certain(self) -> tuple[str, str]:
-        """The reasoning and the words so far, without half a character or what may yet become a stop string
-        or a call. Sets `finish`."""
-        dialect, ended = self.renderer.dialect, self.ids[-1] in self.renderer.ends
-        text = self.renderer.decode(self.opening + self.ids[: -1 if ended else None])
-        self.finish = "stop" if ended else "length" if len(self.ids) == self.room else ""
-        reasoning, rest = dialect.split(
-            text if ended else text.rstrip("\ufffd"), self.opened, bool(self.finish)
+    def _ends(self, ids: list[int]) -> bool:
+        """Finds the reasoning and the words so far, without half a character or what may yet become a stop
+        string or a call."""
+        dialect, stop, tools = self.renderer.dialect, self.question.sampling.stop, self.question.tools
+        ended = ids[-1] in self.renderer.ends
+        text = self.renderer.decode(ids[: -1 if ended else None])
+        self.finish = "stop" if ended else "length" if len(ids) == self.prompt.room else ""
+        self.reasoning, rest = dialect.split(
+            text if ended else text.rstrip("\ufffd"), self.prompt.opened, bool(self.finish)
         )
-        if stops := [rest.index(stop) for stop in self.sampling.stop if stop in rest]:
+        if stops := [rest.index(each) for each in stop if each in rest and not self.must_call]:
             self.finish, rest = "stop", rest[: min(stops)]
-        if not self.finish:
-            return reasoning, dialect.words_so_far(certain(rest, self.sampling.stop), bool(self.tools))
-        reply = dialect.reply(rest, self.tools, bool(self.tools))
-        self.calls = reply.calls
-        return reasoning, reply.words
+        if self.finish:
+            reply = dialect.reply(rest, tools, bool(tools))
+            self.words, self.calls = reply.words, reply.calls[: None if self.question.parallel_calls else 1]
+        else:
+            self.words = dialect.words_so_far(certain(rest, stop), bool(tools))
+        self.words = self.kept_words if self.must_call else self.words
+        return bool(self.finish)
 
+    def tries_again(self) -> bool:
+        """A model that may choose whether to call writes calls freely, in its own format. If a strict tool's
+        arguments then do not fit, it makes the same calls again, and is held to their schemas."""
+        tools, fits = self.prompt.tools, self.prompt.grammars.fits
+        strict = (call for call in self.calls if call.name in self.question.strict)
+        if self.row.guide or all(fits(tools[call.name], call.arguments) for call in strict):
+            return False
+        self.must_call, self.kept_words, self.sent_reasoning = True, self.words, 2**31
+        self._begin(self.prompt.calling([[tools[call.name]] for call in self.calls if call.name in tools]))
+        return True
 
-def opening(question: Question, renderer: Renderer) -> list[int]:
-    """An answer that must call a tool is begun for the model, as its template would write the call."""
-    if question.must_call is None:
-        return []
-    answers = (calling(arguments, name=PROBE)[0] for arguments in ({}, {"a": 1}))
-    either = [renderer.dialect.written(question.messages, each, question.tools).answer for each in answers]
-    before, _, after = commonprefix(either).partition(PROBE)  # noqa: RUF071
-    named = question.must_call + after[:2]  # with what closes the name, as `",` does in JSON
-    return renderer.encode(before + named if question.must_call else before)
+    def news(self) -> Piece | None:
+        row = self.row
+        if row.refusal:
+            raise row.refusal
+        if not math.isfinite(row.nats):
+            raise Refusal("The model's numbers are not finite, so it cannot answer.")
+        if self.finish == "stop" and self.must_call and not self.calls:
+            raise Refusal("The model's call cannot be read: it has a NUL, or a number that JSON cannot hold.")
+        if not (self.finish or self.question.streamed or len(row.ids) - self.sent_tokens >= PIECE_TOKENS):
+            return None
+        reasoning, words = self.reasoning[self.sent_reasoning :], self.words[self.sent_words :]
+        self.sent_reasoning, self.sent_words = (
+            self.sent_reasoning + len(reasoning),
+            self.sent_words + len(words),
+        )
+        piece = Piece(
+            question=self.prompt.key,
+            index=self.index,
+            reasoning=reasoning,
+            content=words,
+            calls=self.calls,
+            logprobs=self._logprobs(),
+            finish=self.finish,
+        )
+        if self.finish:
+            piece.confidence = confidence.of(row, self.renderer) if self.finish == "stop" else 0
+            piece.prompt_tokens, piece.cached_tokens, piece.tokens = len(row.prompt), row.cached, len(row.ids)
+        return piece if self.finish or reasoning or words or piece.logprobs else None
 
+    def _logprobs(self) -> list[TokenChance]:
+        row, first, self.sent_tokens = self.row, self.sent_tokens, len(self.row.ids)
+        if self.question.logprobs is None:
+            return []
+        return [
+            TokenChance(
+                **dict(self._chance(row.ids[n], row.chances[n])),
+                top_logprobs=[self._chance(*each) for each in row.likeliest[n]] if row.rivals else [],
+            )
+            for n in range(first, len(row.ids))
+            if row.ids[n] not in self.renderer.ends
+        ]
 
-def choose(logits: torch.Tensor, earlier: list[int], sampling: Sampling, chance: torch.Generator) -> int:
-    """On the CPU, so that a seed draws the same numbers whatever the device."""
-    scores = logits.cpu().double()
-    if not scores.max().isfinite():
-        raise Refusal("The model's numbers are not finite, so it cannot answer.")
-    if earlier and (sampling.frequency_penalty or sampling.presence_penalty):
-        counts = torch.tensor(earlier).bincount(minlength=len(scores))
-        scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    if not sampling.temperature:
-        return int(scores.argmax())
-    scores = (scores - scores.max()) / sampling.temperature
-    if sampling.top_p < 1:
-        scores = TopPLogitsWarper(sampling.top_p)(None, scores[None])[0]
-    return int(scores.softmax(0).multinomial(1, generator=chance))
+    def _chance(self, token: int, logprob: float) -> Chance:
+        spelled = self.prompt.grammars.vocabulary.decode_bytes([token])
+        text = spelled.decode(errors="backslashreplace")
+        return Chance(token=text, bytes=list(spelled), logprob=min(max(logprob, LEAST_LOGPROB), 0))

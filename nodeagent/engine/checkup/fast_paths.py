@@ -9,8 +9,8 @@ import torch
 
 from nodeagent.engine import devices, precision
 from nodeagent.engine.checkup import workload
-from nodeagent.engine.exams.decoding.fast import FastDecoder
-from nodeagent.engine.exams.decoding.plain import Decoder
+from nodeagent.engine.decoding.fast import FastDecoder
+from nodeagent.engine.decoding.plain import PlainDecoder
 from nodeagent.engine.exams.exam import Sitter
 from nodeagent.engine.exams.sitting import Question, Sitting
 from nodeagent.engine.job import Job
@@ -135,7 +135,7 @@ def decoder(job: Job, spec: CheckSpec) -> Result:
         result.summary["facts"]["Sitting"] = speed
         return result
 
-    sitter.decoder = Decoder(model, sitting, sitter.decoder.pass_tokens)
+    sitter.decoder = PlainDecoder(model, sitter.decoder.pass_tokens, sitting.pulse)
     plain = sat(sitter, sitting)
     asked = [question for question in sitting.questions if question.prompt]
     gaps = [gap(model, sitting.is_over, each, fast.said[each.row], plain.said[each.row]) for each in asked]
@@ -160,8 +160,7 @@ def gap(
     fast: list[int],
     plain: list[int],
 ) -> float | None:
-    """By how many nats the model prefers one answer's token where the two part, if they do. `generate` pads
-    an answer that has ended."""
+    """By how many nats the model prefers one answer's token where the two part, if they do."""
     for place, tokens in enumerate(zip(fast, plain, strict=False)):
         if tokens[0] != tokens[1]:
             rivals = [TokenSequence.of(question.prompt + fast[:place], [token]) for token in tokens]

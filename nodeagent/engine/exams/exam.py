@@ -1,23 +1,32 @@
 """An `exam` job: a model answers every row, greedily. The hub does the scoring."""
 
 import math
+import sys
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from nodeagent.engine import devices, memory, precision
-from nodeagent.engine.exams.decoding.attention import Unsupported
-from nodeagent.engine.exams.decoding.fast import FastDecoder
-from nodeagent.engine.exams.decoding.plain import Decoder, Reading
+from nodeagent.engine.decoding import attention, confidence, probe
+from nodeagent.engine.decoding.fast import FastDecoder
+from nodeagent.engine.decoding.grammars import Grammars
+from nodeagent.engine.decoding.passes import by_length
+from nodeagent.engine.decoding.plain import PlainDecoder
+from nodeagent.engine.decoding.rows import Row
+from nodeagent.engine.exams.batches import by_prefix
 from nodeagent.engine.exams.sitting import Question, Sitting
-from nodeagent.engine.job import Ending, Job, ran_out
-from nodeagent.engine.models import fetching, layers, students
+from nodeagent.engine.job import Ending, Job
+from nodeagent.engine.models import fetching, students
 from nodeagent.engine.tokens import rendering
 from nodeagent.protocol import adapter
 from nodeagent.protocol.messages import Result
 from nodeagent.protocol.specs import ADAPTER, Answer, ExamSpec
 
 SMALLEST_PASS = 16
+STEP_SHARE = 32  # however few its rows, a step reads all the weights, and costs about this share of a pass
+BYTES_IN_TOKEN = 3
 OUT_OF_MEMORY = (
     "Out of memory, even with one row at a time. Use a smaller student or a machine with more memory."
 )
@@ -48,53 +57,89 @@ class Sitter:
     def __init__(self, model: Any, sitting: Sitting) -> None:
         self.model, self.sitting, self.job = model, sitting, sitting.job
         tokens = max(devices.pass_tokens(model.device) >> self.job.task.memory_setbacks, SMALLEST_PASS)
-        self.decoder: Decoder = FastDecoder(model, sitting, tokens)
+        self.decoder: FastDecoder | PlainDecoder = FastDecoder(model, tokens, sitting.pulse)
+        self.grammars = Grammars(sitting.renderer, model.get_input_embeddings().num_embeddings)
+        # A prefix that gets batches of its own must save more than their steps cost.
+        answers = [len(q) - len(q.prompt) for q in sitting.questions if q.prompt]
+        prefixes = by_prefix(sitting.questions, max(answers, default=0) * tokens // STEP_SHARE)
+        self._prefix_of = {question.row: each for each in prefixes for question in each.questions}
 
     def groups(self, waiting: list[Question]) -> list[list[Question]]:
         memory.retrying(self._check, self._economise, OUT_OF_MEMORY)
-        return self.decoder.batches(waiting)
+        return self._batches(waiting)
+
+    def _batches(self, questions: list[Question]) -> list[list[Question]]:
+        decoder = self.decoder
+        if isinstance(decoder, PlainDecoder):
+            # Answering makes logits for one position of each row, so it has room for more than a pass.
+            return by_length(
+                questions, lambda each: len(each) or 1, 0 if decoder.alone else 2 * decoder.pass_tokens
+            )
+        parts: dict[int, list[Question]] = {}
+        for question in questions:
+            parts.setdefault(id(self._prefix_of[question.row]), []).append(question)
+        return [batch for part in parts.values() for batch in by_length(part, self._size, decoder.budget)]
+
+    def _size(self, question: Question) -> int:
+        """The tokens that a row is likely to keep in the cache."""
+        talkative = len(question.prompt) + self.sitting.room(question) // BYTES_IN_TOKEN
+        own = max(len(question), talkative) if question.prompt else sum(map(len, question.reference))
+        return max(own - len(self._prefix_of[question.row].ids), 1)
 
     def answer(self, questions: list[Question]) -> list[Answer]:
-        def compute() -> dict[int, Reading]:
-            batches = self.decoder.batches(questions)
-            return {row: each for batch in batches for row, each in self.decoder.read(batch).items()}
+        def compute() -> dict[int, list[Row]]:
+            return {
+                row: each for batch in self._batches(questions) for row, each in self._read(batch).items()
+            }
 
-        readings = memory.retrying(compute, self._economise, OUT_OF_MEMORY)
-        finite = all(math.isfinite(reading.nats) for reading in readings.values())
+        rows = memory.retrying(compute, self._economise, OUT_OF_MEMORY)
+        finite = all(math.isfinite(row.nats) for own in rows.values() for row in own)
         if not finite and precision.may_widen(self.model, self.sitting.spec.precision):
             self._widen()
             return self.answer(questions)
-        return [self._answer(question, readings[question.row]) for question in questions]
+        return [self._answer(question, rows[question.row]) for question in questions]
+
+    def _read(self, questions: list[Question]) -> dict[int, list[Row]]:
+        rows, decoder = {question.row: self._rows(question) for question in questions}, self.decoder
+        shared, every = len(self._prefix_of[questions[0].row].ids), [r for own in rows.values() for r in own]
+        fast = isinstance(decoder, FastDecoder)
+        budget = decoder.budget if isinstance(decoder, FastDecoder) else sys.maxsize
+        with attention.installed(self.model) if fast else nullcontext():
+            # More than one batch only for a text whose windows do not fit together.
+            for batch in by_length(every, lambda row: len(row.prompt) + len(row.reference) - shared, budget):
+                decoder.run(batch, shared)
+        return rows
+
+    def _rows(self, question: Question) -> list[Row]:
+        sitting, shape = self.sitting, self.sitting.spec.shape
+        rows = [
+            Row(each.ids[~each.trained].tolist(), 0, reference=each.ids[each.trained].tolist())
+            for each in question.reference
+        ]
+        for row in rows if question.prompt else ():
+            row.room, row.ends = sitting.room(question), partial(sitting.is_over, question)
+            if shape and not question.tools:
+                row.guide = self.grammars.guide([self.grammars.words(shape)], question.opened)
+        return rows
 
     def _widen(self) -> None:
         precision.give_up_fp16(self.job, self.model)
         if isinstance(self.decoder, FastDecoder):  # its cache is in fp16, and its probe may have overflowed
-            self.decoder = FastDecoder(self.model, self.sitting, self.decoder.pass_tokens)
+            self.decoder.forget()
             memory.retrying(self._check, self._economise, OUT_OF_MEMORY)
 
     def _check(self) -> None:
-        assert isinstance(self.decoder, FastDecoder)
-        alone = self._neighbours_matter()
-        try:
-            if reason := layers.objection(self.model):
-                raise Unsupported(reason)
-            if alone:
-                raise Unsupported("its positions depend on the longest row of a batch")
-            self.decoder.check()
-        except Exception as error:  # a model that is built another way may fail in any way
-            if ran_out(error) or isinstance(error, Ending | OSError):
-                raise
-            reason = fetching.first_line(error) or type(error).__name__
-            self.job.log(f"This student answers the plain way, which is slower, because {reason}.")
-            self.decoder = Decoder(self.model, self.sitting, self.decoder.pass_tokens, alone)
-
-    def _neighbours_matter(self) -> bool:
-        """LongRoPE, which Phi uses, changes every row's frequencies once any row passes a length."""
-        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
-            return False
-        reach = (max(len(q), len(q.prompt) + self.sitting.room(q)) for q in self.sitting.questions)
-        return max(reach, default=0) > rope["original_max_position_embeddings"]
+        """With the exam's longest row."""
+        decoder, sitting = self.decoder, self.sitting
+        assert isinstance(decoder, FastDecoder)
+        reach = max((max(len(q), len(q.prompt) + sitting.room(q)) for q in sitting.questions), default=0)
+        ids, shared = list[int](), 0
+        if (longest := max(sitting.questions, key=len, default=None)) and longest.reference:
+            ids = longest.reference[0].ids[: 4 * decoder.pass_tokens].tolist()
+            shared = len(self._prefix_of[longest.row].ids)
+        if not probe.suits(self.job, decoder, ids, shared, reach):
+            alone = probe.neighbours_matter(self.model, reach)
+            self.decoder = PlainDecoder(self.model, decoder.pass_tokens, sitting.pulse, alone)
 
     def _economise(self) -> bool:
         if self.decoder.pass_tokens <= SMALLEST_PASS:
@@ -103,12 +148,17 @@ class Sitter:
         self.job.log(f"Short of memory: going on with passes of {self.decoder.pass_tokens:,} tokens.")
         return True
 
-    def _answer(self, question: Question, reading: Reading) -> Answer:
-        if not math.isfinite(reading.nats):
+    def _answer(self, question: Question, rows: list[Row]) -> Answer:
+        if not math.isfinite(nats := sum(row.nats for row in rows)):
             raise self._not_finite(question.row)
-        answer = self.sitting.cut(question, reading.ids) if question.prompt else question.unanswered()
+        answer = question.unanswered()
+        if question.prompt:
+            if rows[0].refusal:
+                raise rows[0].refusal
+            answer = self.sitting.cut(question, rows[0].ids)
+            answer.confidence = confidence.of(rows[0], self.sitting.renderer) if answer.stopped else 0
         if question.reference:
-            answer.nats = reading.nats
+            answer.nats = nats
             answer.reference_tokens = sum(int(sequence.trained.sum()) for sequence in question.reference)
         return answer
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from nodeagent.engine.chat import answers, serving, speakers
+from nodeagent.engine.chat import serving, speakers
+from nodeagent.engine.decoding import fast, rows
 from nodeagent.engine.models import students
 from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.chat import GONE, QUESTION, ChatSpec, Question, Sampling
@@ -50,11 +51,6 @@ class Chat(Run):
         return self.pieces(key)[-1]
 
 
-@pytest.fixture(autouse=True)
-def a_token_a_turn(monkeypatch):
-    monkeypatch.setattr(serving, "TURN_SECONDS", 0)
-
-
 @pytest.fixture
 def script(monkeypatch, tiny_student):
     """Has every answer be this text."""
@@ -62,7 +58,7 @@ def script(monkeypatch, tiny_student):
     def script(text):
         renderer = Renderer(tiny_student)
         ids = [*renderer.encode(text), renderer.end]
-        monkeypatch.setattr(answers, "choose", lambda _logits, earlier, *_: ids[len(earlier)])
+        monkeypatch.setattr(rows.Row, "_choose", lambda row, _: ids[len(row.ids)])
 
     return script
 
@@ -154,7 +150,7 @@ def test_sampling_follows_its_seed_and_its_limits(jobs):
 def test_penalties_count_earlier_tokens():
     logits, chance = torch.tensor([3.0, 2.0, 0.0]), torch.Generator()
     ways = [Sampling(), Sampling(frequency_penalty=0.6), Sampling(presence_penalty=0.6)]
-    assert [answers.choose(logits, [0, 0], way, chance) for way in ways] == [0, 1, 0]
+    assert [rows.choose(logits, [0, 0], way, chance) for way in ways] == [0, 1, 0]
 
 
 def test_pieces_are_whole_characters_and_never_part_of_a_stop_string(jobs, script):
@@ -173,27 +169,19 @@ def test_pieces_are_whole_characters_and_never_part_of_a_stop_string(jobs, scrip
     assert (chat.last(cut).tokens, chat.last(cut).prompt_tokens) == (6, 20)
 
 
-def test_a_call_that_is_demanded_is_begun_for_the_model(jobs):
-    chat = Chat(jobs)
-    named, any_tool = (chat.ask("?", tools=TOOLS, must_call=name) for name in ("add", ""))
-    chat.finish()
-    assert chat.said(named).startswith('<tool_call>\n{"name": "add",')
-    assert chat.said(any_tool).startswith('<tool_call>\n{"name": "')
-
-
 def test_what_goes_wrong_with_a_question_ends_only_its_answer(jobs, student, script, monkeypatch):
     script("x" * 600)
-    read = speakers.Speaker.read
+    forward = fast.FastDecoder._forward
 
-    def short_of_memory(self, ids, cache):
-        if len(ids) == 19 + 77:
+    def short_of_memory(self, runs):
+        if any(len(row.prompt) == 19 + 491 for row in self.rows):
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return read(self, ids, cache)
+        return forward(self, runs)
 
-    monkeypatch.setattr(speakers.Speaker, "read", short_of_memory)
+    monkeypatch.setattr(fast.FastDecoder, "_forward", short_of_memory)
     misfit, chat = jobs.train(student=student(hidden_size=16)).output(), Chat(jobs)
     keys = [
-        chat.ask("?" * 77),
+        chat.ask("?" * 491),
         chat.ask("?" * 493),
         chat.ask("?", adapter=chat.add("adapter-misfit", misfit)),
         chat.ask("?", adapter=chat.add("adapter-damaged", b"no archive")),

@@ -12,8 +12,8 @@ import torch
 from nodeagent.engine import devices
 from nodeagent.engine.checkup import facts, fast_paths, workload
 from nodeagent.engine.checkup.parts import Parts
-from nodeagent.engine.exams.decoding import fast as fast_decoding
-from nodeagent.engine.exams.decoding.attention import Cache
+from nodeagent.engine.decoding import fast as fast_decoding
+from nodeagent.engine.decoding.attention import Cache
 from nodeagent.engine.job import Job
 from nodeagent.engine.losses import fast, lean, prefix_tree
 from nodeagent.engine.training import train
@@ -94,7 +94,10 @@ def test_gradients_that_are_not_finite_agree_with_nothing(here, jobs, monkeypatc
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_decoder_that_takes_another_token_is_caught(here, jobs, monkeypatch, precision):
-    after(monkeypatch, fast_decoding, "greedy", lambda _, logits: logits.topk(5).indices[:, -1])
+    def fifth(found, logits):
+        return [each._replace(best=each.logits.topk(5).indices[-1].item()) for each in found]
+
+    after(monkeypatch, fast_decoding, "scores_of", fifth)
     assert verdicts(check(jobs, precision=precision)) == SOUND | {"Decoder": "differs"}
 
 

@@ -201,7 +201,7 @@ def test_an_answer_that_arrives_after_the_removal_is_not_stored(owner, teacher):
 
     def answer(prompt):
         if prompt == "item 0 is red":
-            meanwhile(lambda: Job.objects.update(removed=True))
+            meanwhile(lambda: Job.objects.update(removed=True, state="cancelled"))
         return colour(prompt)
 
     teacher.answer = answer

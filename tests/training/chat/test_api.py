@@ -1,102 +1,25 @@
 """The hub's side of a chat, with a stand-in for the machine."""
 
-import asyncio
 import json
-import threading
-import time
 from datetime import timedelta
 
 import pytest
-from django.test import AsyncClient, Client
+from django.test import Client
 from django.utils import timezone
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from machines import chores
+from machines import chores, lines
 from machines.jobs import attempts
-from machines.models import Attempt, Job, Machine, StoredFile
-from nodeagent.protocol.chat import GONE, QUESTION
+from machines.models import Job, Machine, StoredFile
+from nodeagent.protocol.chat import GONE, QUESTION, WINDOW
 from nodeagent.protocol.events import Loaded, Phase, Piece
-from tests.support.stand_in import StandIn, gpu
-from training.chat import answering, jobs
+from tests.support.chatting import HELLO, PATH, Asker, Box, chats, trained, until
+from tests.support.stand_in import gpu
+from training.chat import finding, jobs
 
-PATH = "/v1/chat/completions"
-HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": "é"}}\n</tool_call>'
-
-
-def until(check):
-    give_up = time.monotonic() + 60
-    while not (found := check()):
-        assert time.monotonic() < give_up
-        time.sleep(0.02)
-    return found
-
-
-class Asker:
-    """Makes a request in the background, and keeps what has come of it so far."""
-
-    def __init__(self, person, model, **fields):
-        self.text, self.loop = "", asyncio.new_event_loop()
-        self.task = self.loop.create_task(self.ask(person, {"model": model, "messages": HELLO} | fields))
-        self.thread = threading.Thread(target=self.loop.run_until_complete, args=[asyncio.wait([self.task])])
-        self.thread.daemon = True
-        self.thread.start()
-
-    async def ask(self, person, body):
-        headers = {"Authorization": f"Bearer {person.token}"}
-        response = await AsyncClient().post(PATH, body, "application/json", headers=headers)
-        self.status = response.status_code
-        if not response.streaming:
-            self.text = response.content.decode()
-            return
-        async for part in response:
-            self.text += part.decode()
-
-    def wait(self):
-        self.thread.join(60)
-        self.task.result()
-        return self
-
-    def leave(self):
-        self.loop.call_soon_threadsafe(self.task.cancel)
-        self.thread.join(60)
-
-    def json(self):
-        return json.loads(self.wait().text)
-
-    def chunks(self):
-        return [json.loads(line[6:]) for line in self.wait().text.splitlines() if line.startswith("data: {")]
-
-    def error(self):
-        return self.json()["error"]
-
-
-class Box(StandIn):
-    taken = frozenset()
-
-    def inputs(self, prefix):
-        return [
-            each["name"]
-            for each in self.api("GET", "node/attempt")["inputs"]
-            if each["name"].startswith(prefix)
-        ]
-
-    def question(self):
-        """Waits for the next one."""
-        name = until(lambda: self.take() and set(self.inputs(QUESTION)) - self.taken).pop()
-        self.taken, self.key = self.taken | {name}, name.removeprefix(QUESTION)
-        return self.rows(name)[0]
-
-    def say(self, *contents, finish="stop", **last):
-        ending = (
-            [Piece(question=self.key, finish=finish, prompt_tokens=7, tokens=3, **last)] if finish else []
-        )
-        self.send(*(Piece(question=self.key, content=content) for content in ("", *contents)), *ending)
-
-    def answer(self, *contents, **last):
-        question = self.question()
-        self.say(*contents, **last)
-        return question
+ADDED = [{"name": "add", "arguments": {"a": "é"}}]
 
 
 @pytest.fixture
@@ -114,15 +37,14 @@ def name(round):
     return f"colours:{round.pk}"
 
 
-def trained(owner, box, **options):
-    round = owner.train(no_exam=True, **options)
-    box.work()
-    round.refresh_from_db()
-    return round
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
 
 
-def chats():
-    return Job.objects.filter(kind="chat").order_by("pk")
+def inputs(box, start):
+    return [
+        each["name"] for each in box.api("GET", "node/attempt")["inputs"] if each["name"].startswith(start)
+    ]
 
 
 def test_one_job_serves_every_adapter_and_the_bare_student(owner, box, round, name):
@@ -141,7 +63,7 @@ def test_one_job_serves_every_adapter_and_the_bare_student(owner, box, round, na
         asked.append(box.answer("re", "d"))
         assert asker.json()["model"] == model.removeprefix("owner/")
     hashes = [f"adapter-{each.adapter.sha256}" for each in (round, other)]
-    assert [each["adapter"] for each in asked] == [*hashes, ""] and box.inputs("") == hashes
+    assert [each["adapter"] for each in asked] == [*hashes, ""] and inputs(box, "") == hashes
     assert [[turn["content"] for turn in each["messages"]] for each in asked] == [
         ["Name the colour.", "ab"],
         ["Mine.", "hello"],
@@ -160,9 +82,9 @@ def test_a_stream_says_what_it_waits_for_and_then_equals_the_whole_answer(owner,
     until(lambda: "\n: Fetching data: the student on box: 1.0 MiB of 4.0 MiB\n" in streamed.text)
     box.say("So", finish="")
     until(lambda: '"So"' in streamed.text)
-    box.say(*f".\n{CALL}")
+    box.say(".", calls=ADDED)
     whole = Asker(owner, name, **how)
-    box.answer(f"So.\n{CALL}")
+    box.answer("So.", calls=ADDED)
 
     *chunks, last = streamed.chunks()
     deltas, choice = [chunk["choices"][0]["delta"] for chunk in chunks], whole.json()["choices"][0]
@@ -175,14 +97,15 @@ def test_a_stream_says_what_it_waits_for_and_then_equals_the_whole_answer(owner,
     assert chunks[-1]["choices"][0]["finish_reason"] == choice["finish_reason"] == "tool_calls"
     assert last["usage"] == whole.json()["usage"] and last["usage"]["total_tokens"] == 10
     assert streamed.text.endswith("data: [DONE]\n\n")
+    assert ChatCompletion.model_validate(whole.json(), strict=True)
+    assert all(ChatCompletionChunk.model_validate(each, strict=True) for each in streamed.chunks())
 
 
 def test_the_reasoning_and_the_calls_that_a_machine_has_read_are_passed_on(owner, box):
     asker = Asker(owner, f"colours:{trained(owner, box, thinking=True).pk}-bare", tools=[TOOL])
     assert box.question()["thinking"]
     parts = [{"reasoning": "H"}, {"reasoning": "m."}, {"content": CALL}]
-    box.send(*(Piece(question=box.key, calls=[], **part) for part in parts))
-    box.send(Piece(question=box.key, finish="stop", calls=[{"name": "now", "arguments": {}}]))
+    box.pieces(*parts, {"finish": "stop", "calls": [{"name": "now", "arguments": {}}]})
     message = asker.json()["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hm.", CALL)
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "now", "arguments": "{}"}]
@@ -196,7 +119,7 @@ def test_a_refused_question_has_its_status_even_when_streamed(owner, box, name):
     first.wait()
     asker = Asker(owner, name, stream=True)
     box.question()
-    box.send(Piece(question=box.key, finish="too_long", error="Too long."))
+    box.pieces({"finish": "too_long", "error": "Too long."})
     assert (asker.error()["code"], asker.status) == ("context_length_exceeded", 400)
 
 
@@ -223,7 +146,18 @@ def test_bad_requests_are_refused_in_openais_shape_and_start_nothing(owner, outs
         ({"tool_choice": "required"}, 400, "tool_choice:"),
         ({"temperature": float("nan")}, 400, "temperature:"),
         ({"stop": [""]}, 400, "stop:"),
-        ({"n": 2}, 400, "n: The hub does not support"),
+        ({"n": 17}, 400, "n:"),
+        ({"logit_bias": {"1": 1}}, 400, "logit_bias: The hub does not support"),
+        ({"top_logprobs": 2}, 400, "needs `logprobs`"),
+        ({"response_format": {"type": "json_schema"}}, 400, "needs the field json_schema"),
+        (formatted({"not": {"const": 1}}), 400, 'Unimplemented keys: ["not"]'),
+        (formatted({"type": "integer", "minimum": 3, "maximum": 2}), 400, "Unsatisfiable"),
+        (formatted({"enum": list(range(30_000))}), 400, "over 100 kB"),
+        (
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
+            400,
+            "tools: Answers",
+        ),
     ]:
         body = json.dumps({"model": name, "messages": HELLO} | change)
         response = owner.client.post(PATH, body, "application/json")
@@ -317,7 +251,7 @@ def test_a_lost_machine_ends_the_answer_and_the_job_is_not_tried_again(owner, bo
     box.question()
     box.say("re", finish="")
     until(lambda: '"re"' in asker.text)
-    Attempt.objects.update(seen_at=timezone.now() - timedelta(seconds=20))
+    box.go_silent()
     assert asker.chunks()[-1]["error"]["message"] == "box went silent, so the answer is lost."
     attempts.lapse(box.attempt, timezone.now() + timedelta(minutes=5))
     chores.find_missed()
@@ -328,7 +262,7 @@ def test_the_next_question_leaves_a_silent_machine_for_another(owner, box, name)
     first = Asker(owner, name)
     box.answer("red")
     first.wait()
-    Attempt.objects.update(seen_at=timezone.now() - timedelta(seconds=20))
+    box.go_silent()
     spare, second = Box(owner, "spare", [gpu()]), Asker(owner, name)
     spare.answer("blue")
     assert '"blue"' in second.wait().text and [job.state for job in chats()] == ["cancelled", "running"]
@@ -347,12 +281,12 @@ def test_the_machine_hears_of_an_asker_who_has_gone_and_an_ended_job_leaves_only
     owner, box, name, price, monkeypatch
 ):
     Machine.objects.update(price=price)
-    monkeypatch.setattr(jobs, "MOST_OPEN", 1)
+    monkeypatch.setattr(finding, "MOST_OPEN", 1)
     files, asker = set(StoredFile.objects.all()), Asker(owner, name)
     box.question()
     assert Asker(owner, name).wait().status == 429
     asker.leave()
-    assert box.inputs(GONE) == [GONE + box.key] and jobs.open_questions(chats().get()) == 0
+    assert (box.told[-1].key, box.told[-1].gone) == (box.key, True) and not jobs.OPEN
     box.report("done")
     chores.find_missed()
     assert chats().update(ended_at=timezone.now() - jobs.ENDED_LASTS) == 1
@@ -370,10 +304,83 @@ def test_questions_that_come_together_share_one_job_and_get_their_own_answers(ow
     assert chats().count() == 1
 
 
-def test_a_piece_wakes_its_asker(owner, box, name, monkeypatch):
-    monkeypatch.setattr(answering, "LOOK_SECONDS", 600)
-    asker = Asker(owner, name, stream=True)
-    box.question()
-    until(lambda: "Starting on box" in asker.text)
-    box.say("red")
+def test_several_answers_come_with_their_tokens_and_confidences(owner, box, name):
+    asker = Asker(owner, name, n=2, logprobs=True, top_logprobs=1, **formatted({"type": "object"}))
+    question, chance = box.question(), {"token": "a", "bytes": [97], "logprob": -0.5}
+    assert (question["n"], question["logprobs"], question["shape"]["json_schema"]) == (
+        2,
+        1,
+        '{"type": "object"}',
+    )
+    ending = {"finish": "stop", "prompt_tokens": 7, "tokens": 3}
+    noted = {"content": "a", "logprobs": [chance | {"top_logprobs": [chance]}]}
+    box.pieces(
+        noted | {"index": 1}, noted | ending | {"index": 1, "confidence": 0.25}, ending | {"confidence": 1}
+    )
+    whole = ChatCompletion.model_validate(asker.json(), strict=True)
+    assert [(each.index, each.message.content, each.confidence) for each in whole.choices] == [
+        (0, "", 1),
+        (1, "aa", 0.25),
+    ]
+    assert [each.top_logprobs[0].logprob for each in whole.choices[1].logprobs.content] == [-0.5, -0.5]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (7, 6)
+
+
+def test_a_long_question_goes_in_parts_and_the_machine_hears_how_much_has_been_read(owner, box, name):
+    text = 'é"' * lines.PART
+    asker = Asker(owner, name, stream=True, messages=[{"role": "user", "content": text}])
+    assert box.question()["messages"][-1]["content"] == text and len(box.told) > 2
+    box.say(*"x" * WINDOW, finish="")
+    until(lambda: box.told[-1].read == WINDOW)
+    box.say()
     assert asker.chunks()[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_line_that_loses_a_piece_is_asked_again_unless_words_have_gone_out(owner, box, name, stream):
+    asker = Asker(owner, name, stream=stream)
+    box.question()
+    box.say("a", finish="")
+    box.switchboard.lines[box.key].number += 1
+    box.say("c")
+    if stream:
+        assert "lost its connection" in asker.chunks()[-1]["error"]["message"] and '"c"' not in asker.text
+    else:
+        box.answer("abc")
+        assert asker.content() == "abc"
+
+
+def test_a_question_whose_last_piece_was_lost_is_asked_again(owner, box, name, monkeypatch):
+    monkeypatch.setattr(lines, "CHECK_SECONDS", 0)
+    asker = Asker(owner, name)
+    box.question()
+    box.switchboard.lines.clear()
+    box.answer("red")
+    assert asker.content() == "red"
+
+
+def test_a_job_from_before_an_upgrade_gets_its_questions_as_inputs(owner, box, name):
+    def question():
+        return until(lambda: inputs(box, QUESTION))[-1].removeprefix(QUESTION)
+
+    first = Asker(owner, name)
+    box.answer("red")
+    first.wait()
+    Job.objects.filter(kind="chat").update(
+        spec={k: v for k, v in chats().get().spec.items() if k != "direct"}
+    )
+    asker = Asker(owner, name, tools=[TOOL])
+    key = question()
+    box.send(
+        *(Piece(question=key, content=each) for each in f"So.\n{CALL}"), Piece(question=key, finish="stop")
+    )
+    message = asker.json()["choices"][0]["message"]
+    assert (message["content"], message["tool_calls"][0]["function"]["arguments"]) == ("So.", '{"a": "é"}')
+    assert not StoredFile.objects.filter(name__startswith=QUESTION)
+
+    leaving = Asker(owner, name)
+    key = question()
+    leaving.leave()
+    assert until(lambda: inputs(box, GONE)) == [GONE + key]
+    assert "update its agent" in Asker(owner, name, n=2).error()["message"]
+    assert box.beat().assignments[0].snapshot == "displaced"

@@ -45,6 +45,8 @@ PAGES = [
         datasets/<pk>/ datasets/<pk>/preview/ datasets/<pk>/change/ datasets/<pk>/label/
         datasets/<pk>/labelling/ sittings/<pk>/choose/<other>/
         projects/<pk>/ projects/<pk>/exam/ projects/<pk>/playground/ trials/<pk>/ sittings/<pk>/
+        projects/<pk>/serving/ projects/<pk>/serving/stop/ projects/<pk>/shape/ projects/<pk>/tokens/
+        app-tokens/<pk>/revoke/
         rounds/<pk>/ rounds/<pk>/promotion/ rounds/<pk>/card.md rounds/<pk>/<action>/ exports/<pk>/remove/
         """,
     ),
@@ -73,7 +75,8 @@ API = [
         datasets/<pk> datasets/<pk>/mapping datasets/<pk>/confirm datasets/<pk>/download
         datasets/<pk>/left-out datasets/<pk>/label datasets/<pk>/stop datasets/<pk>/resume
         projects/<owner>/<name> projects/<owner>/<name>/live projects/<owner>/<name>/refresh-exam
-        projects/<owner>/<name>/scorer
+        projects/<owner>/<name>/scorer projects/<owner>/<name>/serving projects/<owner>/<name>/shape
+        projects/<owner>/<name>/tokens app-tokens/<pk>
         trials/<pk> trials/<pk>/train trials/<pk>/cancel sittings/<pk> sittings/<pk>/answers
         rounds/<pk> rounds/<pk>/stop rounds/<pk>/cancel rounds/<pk>/resume rounds/<pk>/widen
         rounds/<pk>/examine rounds/<pk>/log rounds/<pk>/log.txt rounds/<pk>/chart rounds/<pk>/gate
@@ -102,6 +105,7 @@ ADDRESSES = {"v1/models/<name>": f"/v1/models/{MODEL}"}
 BODIES = {
     "v1/chat/completions": {"model": MODEL, "messages": [{"role": "user", "content": "hello"}]},
     "api/v1/trials/<pk>/train": {"steps": 1},
+    "api/v1/projects/<owner>/<name>/tokens": {"name": "app"},
 }
 
 # Django makes the routes of each of these, and guards them all in one place.

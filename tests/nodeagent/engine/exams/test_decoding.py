@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodeagent.engine import devices
-from nodeagent.engine.exams.decoding import attention
-from nodeagent.engine.exams.decoding.batches import best_run, by_prefix
-from nodeagent.engine.exams.decoding.fast import Feed, passes
+from nodeagent.engine.decoding import attention
+from nodeagent.engine.decoding.passes import Feed, passes
+from nodeagent.engine.exams.batches import best_run, by_prefix
 from nodeagent.engine.exams.sitting import Question
 from nodeagent.engine.models import students
 from nodeagent.engine.tokens.examples import TokenSequence
@@ -145,7 +145,7 @@ def test_the_prefix_and_each_prompt_are_computed_once_and_finished_rows_leave(jo
     folder, ready, fed = speaking_ascii(student()), students.ready, []
     rows, expected = exam_for(alone := Alone(folder))
     monkeypatch.setattr(students, "ready", counting)
-    monkeypatch.setattr("nodeagent.engine.exams.decoding.fast.FastDecoder.check", lambda _: None)
+    monkeypatch.setattr("nodeagent.engine.decoding.probe.check", lambda *_: None)
     answers = jobs.sit(rows, LIMIT, student=folder, system=SYSTEM).answers
 
     prefix = in_common(*map(alone.prompt, rows))

@@ -1,33 +1,18 @@
 """Which questions are answered together: those that begin alike, and among them those of like length."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 
 from nodeagent.engine.exams.sitting import Question
 from nodeagent.engine.tokens.examples import common_length
 
-T = TypeVar("T")
-
 
 @dataclass
 class Prefix:
     ids: list[int]
     questions: list[Question]
-
-
-def by_length(items: Iterable[T], length: Callable[[T], int], budget: int) -> list[list[T]]:
-    """Each batch, padded to its longest, stays within `budget`, unless it is one item."""
-    batches: list[list[T]] = []
-    for item in sorted(items, key=length, reverse=True):
-        if batches and (len(batches[-1]) + 1) * length(batches[-1][0]) <= budget:
-            batches[-1].append(item)
-        else:
-            batches.append([item])
-    return batches
 
 
 def by_prefix(questions: list[Question], worth: int) -> list[Prefix]:

@@ -3,7 +3,7 @@
 The model gets the rows' new tokens end to end, with no padding. Only here are they laid out by row.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 from transformers import AttentionInterface
 
-NAME = "roundhouse_exam"
+NAME = "roundhouse_decoding"
 UNKNOWN_OPTIONS = ("s_aux", "position_bias", "head_mask")
 GROWTH = 32
 
@@ -36,19 +36,46 @@ class Cache:
     def shared(self) -> int:
         return self.prefix.capacity if self.prefix else 0
 
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
     def make_room(self, tokens: int) -> None:
+        """For so many in each of its rows. If memory runs out halfway, the next call does the rest."""
         if tokens > self.capacity:
-            more = tokens - self.capacity + GROWTH
-            self.capacity += more
-            for index, layer in enumerate(self.layers):
-                self.layers[index] = functional.pad(layer[:, : self.rows], (0, 0, 0, more))
+            self.capacity = tokens + GROWTH
+        for index, layer in enumerate(self.layers):
+            if layer.shape[1] < self.rows or layer.shape[3] < self.capacity:
+                layer = layer[:, : self.rows]
+                more = (0, 0, 0, self.capacity - layer.shape[3], 0, 0, 0, self.rows - layer.shape[1])
+                self.layers[index] = functional.pad(layer, more)
+
+    def copy_of(self, row: int, tokens: int) -> "Cache":
+        """Of a row's first own tokens, on the same prefix."""
+        return Cache(
+            1, tokens, self.prefix, [each[:, row : row + 1, :, :tokens].clone() for each in self.layers]
+        )
+
+    def fill(self, row: int, source: "Cache", end: int) -> None:
+        """Gives a row what the one row of `source` has between this cache's prefix and position `end`."""
+        self.make_room(end - self.shared)
+        if not self.layers:
+            self.layers = [
+                each.new_zeros(2, self.rows, each.shape[2], self.capacity, each.shape[4])
+                for each in source.layers
+            ]
+        for part in filter(None, [source.prefix, source]):
+            first, last = max(self.shared, part.shared), min(end, part.shared + part.capacity)
+            for layer, theirs in zip(self.layers, part.layers, strict=True) if first < last else ():
+                own = slice(first - self.shared, last - self.shared)
+                layer[:, row, :, own] = theirs[:, 0, :, first - part.shared : last - part.shared]
 
     def keep(self, rows: list[int]) -> list[int]:
         """Drops all but `rows`. The last ones fill the gaps, so the rest need not move. Returns the order."""
         self.rows, kept = len(rows), set(rows)
         gaps = [row for row in range(self.rows) if row not in kept]
         moved = [row for row in rows if row >= self.rows]
-        if gaps:
+        if gaps and self.layers:
             into, out_of = torch.tensor([gaps, moved], device=self.layers[0].device)
             for layer in self.layers:
                 layer[:, into] = layer[:, out_of]
@@ -138,6 +165,20 @@ def attend_in_place(
         return (torch.einsum("rhqk,hks->rhqs", early, values) + late @ own[1]).to(query.dtype)
 
 
+@dataclass
+class Passes:
+    """One forward pass over several caches, whose new tokens lie end to end."""
+
+    parts: Sequence[Pass]
+
+    def attend(self, query: torch.Tensor, new: torch.Tensor, *how: Any) -> torch.Tensor:
+        if len(self.parts) == 1:
+            return self.parts[0].attend(query, new, *how)
+        sizes = [len(part.positions) for part in self.parts]
+        pieces = zip(self.parts, query.split(sizes), new.split(sizes), strict=True)
+        return torch.cat([part.attend(own, added, *how) for part, own, added in pieces])
+
+
 def attention(
     _module: Any,
     query: torch.Tensor,
@@ -147,24 +188,28 @@ def attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    exam_pass: Pass | None = None,
+    passes: Passes | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     own_ideas = attention_mask is not None or any(options.get(name) is not None for name in UNKNOWN_OPTIONS)
-    if exam_pass is None or own_ideas or key.shape != value.shape:
+    if passes is None or own_ideas or key.shape != value.shape:
         raise Unsupported("its attention is of another kind")
     # Under autocast, rotary embeddings can leave queries and keys in fp32.
     new = torch.stack([key[0].to(value.dtype), value[0]]).permute(2, 0, 1, 3)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query = query[0].transpose(0, 1).to(value.dtype)
-    return exam_pass.attend(query, new, scale, softcap, sliding_window)[None], None
+    return passes.attend(query, new, scale, softcap, sliding_window)[None], None
+
+
+def install(model: Any) -> None:
+    AttentionInterface.register(NAME, attention)
+    model.set_attn_implementation(NAME)
 
 
 @contextmanager
 def installed(model: Any) -> Iterator[None]:
-    AttentionInterface.register(NAME, attention)
     before = model.config._attn_implementation
-    model.set_attn_implementation(NAME)
+    install(model)
     try:
         yield
     finally:

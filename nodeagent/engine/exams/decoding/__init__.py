@@ -1,1 +1,0 @@
-"""How a model answers an exam: in which batches, the fast way, and the plain way to fall back on."""
