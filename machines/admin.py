@@ -40,15 +40,25 @@ class ReadOnlyAdmin(ModelAdmin):
 
 @admin.register(Machine)
 class MachineAdmin(ReadOnlyAdmin):
-    list_display = ["name", "owner", "kind", "state", "shared", "seen_at"]
+    list_display = ["name", "owner", "kind", "state", "shared", "trusted", "seen_at"]
     list_filter = ["kind", "owner"]
     search_fields = ["name", "owner__username"]
     named_by = ("owner__username", "name")
     fields = ["name", "owner", "kind", "state", "created_at", "seen_at", "revoked_at", "inventory"]
-    actions = ["revoke"]
+    actions = ["trust", "distrust", "revoke"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Machine]:
         return Machine.objects.listed().with_devices()
+
+    @admin.action(description="Trust its sittings")
+    def trust(self, request: HttpRequest, machines: QuerySet[Machine], trusted: bool = True) -> None:
+        for machine in machines:
+            Machine.objects.filter(pk=machine.pk).update(trusted=trusted)
+            self.message_user(request, f"{machine} is {'no longer ' * (not trusted)}trusted.")
+
+    @admin.action(description="Trust it no longer")
+    def distrust(self, request: HttpRequest, machines: QuerySet[Machine]) -> None:
+        self.trust(request, machines, trusted=False)
 
     @admin.action(description="Revoke")
     def revoke(self, request: HttpRequest, machines: QuerySet[Machine]) -> None:

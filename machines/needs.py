@@ -24,6 +24,7 @@ class Needs(BaseModel):
     prefers_cpu: bool = False  # a GPU would only stand idle
     yields: bool = False  # it is stopped when other work waits for its device
     private: bool = False  # it may not go to another owner's shared machine
+    trusted: bool = False  # only a machine that staff trust will do
     # It shares a device with any other work that memory allows, but for a job with the same word here.
     beside: str = ""
     if_too_large: str = ""  # advice for its owner, while it waits for GPU memory

@@ -11,13 +11,14 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.html import format_html
 from unfold.admin import ModelAdmin
+from unfold.widgets import UnfoldBooleanSwitchWidget
 
 from machines.admin import ReadOnlyAdmin
 from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training import promotions
 from training.asking import endpoints
-from training.exams import evidence
+from training.exams import evidence, sittings
 from training.exports import making
 from training.models import AllowedService, Candidate, Destination, Project, Promotion, Round, Trial
 from training.notifications import services
@@ -158,20 +159,38 @@ class PromotionAdmin(ReadOnlyAdmin):
         return render_to_string("admin/_evidence.html", {"verdict": promotion.evidence})
 
 
+class ProjectForm(forms.ModelForm):
+    promotes_itself = forms.BooleanField(
+        required=False,
+        widget=UnfoldBooleanSwitchWidget,
+        help_text="A scheduled round that passes the gate goes live in your name. All tries against one live "
+        "adapter share one 5% chance of a false promotion, and sit only on trusted machines.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial["promotes_itself"] = bool(self.instance.promoter_id)
+
+
 @admin.register(Project)
 class ProjectAdmin(ReadOnlyAdmin):
+    form = ProjectForm
     list_display = ["__str__", "student", "live", "min_groups", "alpha"]
     list_select_related = ["owner", "live__round__job"]
     search_fields = ["name", "owner__username"]
     named_by = ("owner__username", "name")
     readonly_fields = ["owner", "name", "student", "live"]
-    fields = [*readonly_fields, "min_groups", "alpha", "min_class_rows"]
+    fields = [*readonly_fields, "min_groups", "alpha", "min_class_rows", "trusted_only", "promotes_itself"]
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True
 
     def save_model(self, request: HttpRequest, project: Project, form: Any, change: bool) -> None:
-        project.save(update_fields=form.changed_data)  # the rest may have moved on since it was read
+        project.promoter_id = request.user.pk if form.cleaned_data["promotes_itself"] else None
+        changed = ["promoter" if name == "promotes_itself" else name for name in form.changed_data]
+        project.save(update_fields=changed)  # the rest may have moved on since it was read
+        if {"promoter", "trusted_only"} & set(changed):
+            sittings.have_live_sit(Project.objects.get(pk=project.pk))
 
 
 class AllowedServiceForm(forms.ModelForm):

@@ -4,12 +4,14 @@ from django.apps import AppConfig
 
 WITH_CHORES = [
     "asking.jobs",
-    "chat.replicas",
+    "chat.serving",
     "datasets.importing",
     "exports.removal",
     "notifications.noticing",
+    "requests.datasets",
     "rounds.preparing",
     "rounds.searching",
+    "schedules",
     "trials",
 ]
 

@@ -63,7 +63,11 @@ def of_training(jobs: list[Job]) -> ByJob:
 
 def of_sittings(jobs: list[Job]) -> ByJob:
     sittings = Sitting.objects.filter(job__in=jobs).values_list("job", "student", "adapter")
-    return of_shared(jobs, {job: (student, adapter) for job, student, adapter in sittings}, {})
+    found = of_shared(jobs, {job: (student, adapter) for job, student, adapter in sittings}, {})
+    for job in (job for job in jobs if job.needs.trusted):  # its round's own machine may never be
+        anywhere = {"machine": "", "launch": "", "began_on_gpu": False, "proven": frozenset[int]()}
+        found[job.pk] = [replace(terms, **anywhere) for terms in found[job.pk]]  # type: ignore[arg-type]
+    return found
 
 
 def of_askings(jobs: list[Job]) -> ByJob:

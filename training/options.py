@@ -115,6 +115,35 @@ class NewServing(BaseModel):
     replicas: int = Field(1, ge=1, le=16, description="On any of your machines, where none is named.")
     gives_way: bool = Field(False, description="To work that does not fit in memory beside it.")
     accept_shared: bool = Field(False, description="The owner of a shared machine may read the traffic.")
+    teacher: Name = Field("", description="`endpoint:NAME`, or empty for none.")
+    route: Literal["student", "teacher", "shadow", "sure"] = "student"
+    max_error: float = Field(0.02, ge=0.0001, le=0.5, description="A share of all requests.")
+    check_share: float = Field(0.05, ge=0.001, le=1, description="Of requests under `sure` that go to both.")
+    daily_cap: Money | None = Field(None, description="On what the teacher costs.")
+    fallback: Literal["error", "unsure"] = Field("error", description="When the teacher is capped or down.")
+    keep_days: int = Field(0, ge=0, le=3650, description="With 0, no request is kept.")
+    masks: bool = Field(False, description="E-mail addresses and phone numbers, in what is kept.")
+
+
+class NewSchedule(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    cron: Name = Field("", max_length=200, description="Five fields, in the hub's time zone.")
+    min_rows: int = Field(100, ge=1, le=10**7, description="New labels, without which it does not run.")
+    student: Name = ""
+    epochs: float | None = Field(None, gt=0, le=10_000)
+    max_steps: int | None = Field(None, ge=1, le=100_000_000)
+    lr: float | None = Field(None, gt=0, allow_inf_nan=False)
+    max_cost: Money | None = Field(None, description="For each round.")
+    hours: Hours | None = None
+    launch: Name = ""
+    now: bool = Field(False, description="Run once now, too.")
+    off: bool = False
+
+
+class Feedback(BaseModel):
+    good: bool | None = Field(None, strict=True)
+    correction: Prose | dict[str, Any] = Field("", description="A text, or an assistant's message.")
 
 
 class NewAppToken(BaseModel):

@@ -127,6 +127,5 @@ def _go_live(project: Project, promotion: Promotion | None) -> None:
     project.live = promotion
     project.save(update_fields=["live"])
     Serving.objects.filter(project=project).update(look_at=timezone.now())
-    if project.exam and (live := sittings.live_round(project)):
-        sittings.request(project.exam, sittings.of_round(live))
+    sittings.have_live_sit(project)
     wake.owner(project.owner_id)

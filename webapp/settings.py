@@ -42,6 +42,7 @@ DEFAULT_STUDENT = env.str("ROUNDHOUSE_DEFAULT_STUDENT", "Qwen/Qwen3-1.7B")
 KAGGLE_URL = env.str("ROUNDHOUSE_KAGGLE_URL", "https://api.kaggle.com")
 LAUNCH_DAILY_HOURS = env.float("ROUNDHOUSE_LAUNCH_DAILY_HOURS", 8)  # until an owner sets their own
 CALL_SECONDS = env.float("ROUNDHOUSE_CALL_SECONDS", 180)  # for the whole of one call to an endpoint
+ADAPTER_SECONDS = env.float("ROUNDHOUSE_ADAPTER_SECONDS", 30)  # after which a teacher is asked instead
 RECORD_SECONDS: float = 1  # between writes of what /v1/ has served; with 0, each request writes its own
 LAUNCH_JOIN_SECONDS = env.float("ROUNDHOUSE_LAUNCH_JOIN_SECONDS", 1200)
 LAUNCH_LOOK_SECONDS = LEASE_SECONDS / 2  # between looks at a launch on its platform

@@ -51,6 +51,7 @@ def as_host(machine: Machine, users: list[int], guests: Sequence[Attempt] = ()) 
         away=away or ("leaving" if machine.leaving else ""),
         programs=tuple(machine.stock.programs),
         priced=machine.price is not None,
+        trusted=machine.trusted,
         shared_as=f"{machine.owner}/{machine.name}" if machine.shared else "",
         launched_for=machine.launched_for or 0,
         users=tuple(users),

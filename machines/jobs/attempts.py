@@ -71,7 +71,7 @@ def start(job_id: int, device_ids: list[int], terms: Terms, sharers: int, now: d
         devices = list(free)
         if not (machine and job and len(devices) == len(device_ids)):
             return None
-        if machine.owner_id != job.owner_id and not machine.shared:
+        if (machine.owner_id != job.owner_id and not machine.shared) or job.needs.trusted > machine.trusted:
             return None
         job.needs.began_on_gpu |= devices[0].is_gpu and not job.needs.prefers_cpu
         payer = terms.payer or job.pk
@@ -100,6 +100,7 @@ def _open(job: Job, machine: Machine, devices: list[Device], now: datetime, **fi
         machine=machine,
         devices=[device.key for device in devices],
         price=machine.price,
+        trusted=machine.trusted,
         started_at=now,
         seen_at=now,
         expires_at=lease_end(now),

@@ -86,6 +86,7 @@ class Host:
     away: str = ""  # "offline", "paused" and the like
     programs: tuple[str, ...] = ()
     priced: bool = False
+    trusted: bool = False
     shared_as: str = ""  # OWNER/NAME, if it takes everyone's jobs
     launched_for: int = 0  # the job that pays for it, and whose followers alone it takes
     users: tuple[int, ...] = ()  # the owners whose jobs it has run, the most recent last
@@ -288,6 +289,8 @@ def obstacle(job: Waiting, host: Host, slot: Slot) -> Obstacle | None:
     needs, terms = job.needs, job.terms
     if host.away:
         return Obstacle(f"{host.name} is {host.away}")
+    if needs.trusted and not host.trusted:
+        return Obstacle(f"needs a machine that staff trust; {host.name} is not one")
     if job.wants_gpu and not slot.gpu:
         asked = f"needs {needs.gpus} GPUs" if needs.gpus > 1 else "needs a GPU" if needs.gpu_only else ""
         return Obstacle(f"{asked or 'began on a GPU'}; {host.name} offers a CPU")

@@ -84,6 +84,7 @@ class Machine(models.Model):
     digest = models.CharField(max_length=64, unique=True)
     paused = models.BooleanField(default=False)
     shared = models.BooleanField(default=False)  # it takes everyone's jobs
+    trusted = models.BooleanField(default=False)  # by staff, to report its sittings honestly
     price = models.FloatField(null=True)  # for an hour of the whole machine
     leaves_at = models.DateTimeField(null=True)  # its time limit, where that is known
     launched_for = models.BigIntegerField(null=True)  # it takes only this job, and those that follow from it

@@ -138,6 +138,7 @@ class Attempt(models.Model):
     machine = models.ForeignKey(Machine, models.RESTRICT, related_name="attempts")
     devices = models.JSONField()
     shares_device = models.BooleanField(default=False)
+    trusted = models.BooleanField(default=False)  # its machine, when it began
     price = models.FloatField(null=True)  # its machine's, when it began
     # The job under which its cost is counted. Null for an attempt of format 1 that several rounds shared.
     payer = models.BigIntegerField(null=True, db_index=True)

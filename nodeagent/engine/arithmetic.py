@@ -3,6 +3,7 @@
 The choice goes by the CPU's instructions and never by a stopwatch, so that machines of one kind round alike.
 """
 
+import math
 from functools import cache, partial
 from typing import Any
 
@@ -54,6 +55,23 @@ def install(model: Any, kind: Arithmetic) -> None:
         for layer in model.modules():
             if type(layer) is torch.nn.Linear:
                 vars(layer).update(forward=partial(linear, layer), product=onednn)
+
+
+def install_for_few_tokens(model: Any) -> None:
+    """torch gives a product with few rows to one thread, which cannot read weights as fast as several. As a
+    batch of slices of the weight, each thread gets one."""
+    if of(model) == "torch" and model.dtype == torch.float32 and model.device.type == "cpu":
+        for layer in model.modules():
+            slices = math.gcd(getattr(layer, "out_features", 1), torch.get_num_threads())
+            if type(layer) is torch.nn.Linear and slices > 1:
+                weight = layer.weight.detach().view(slices, -1, layer.in_features).mT
+                vars(layer).update(forward=partial(sliced, weight, layer.bias))
+
+
+def sliced(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    rows = x.reshape(1, -1, x.shape[-1]).expand(len(weight), -1, -1)
+    out = torch.bmm(rows, weight).transpose(0, 1).reshape(*x.shape[:-1], weight.shape[0] * weight.shape[2])
+    return out if bias is None else out.add_(bias)
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

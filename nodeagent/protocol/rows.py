@@ -31,6 +31,11 @@ class Example(TypedDict, total=False):
     group: str
     line: int  # where it starts in the uploaded file
     by: str  # the model that gave its answer, unless the file did
+    request: str  # the hash of the request that it was made of
+    unexamined: bool  # it was not drawn at random, so it may be trained on and never examined on
+
+
+BOOKKEEPING = ("key", "group", "line", "by", "request", "unexamined")
 
 
 def is_trained(message: Message) -> bool:
@@ -52,7 +57,7 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
 
 def content_of(example: Example) -> dict[str, object]:
     """A row without the hub's bookkeeping."""
-    return {name: value for name, value in example.items() if name not in ("key", "group", "line", "by")}
+    return {name: value for name, value in example.items() if name not in BOOKKEEPING}
 
 
 def dump_line(row: object) -> bytes:

@@ -59,6 +59,25 @@ export function smoothed(points) {
   });
 }
 
+// A dashed line at each place on the x axis, with its name.
+export function drawMoments({ ctx, chartArea: area, scales }, moments) {
+  ctx.save();
+  ctx.strokeStyle = ctx.fillStyle = colour("quiet");
+  ctx.font = `11px ${Chart.defaults.font.family}`;
+  ctx.setLineDash([4, 4]);
+  moments.forEach(([place, name], index) => {
+    const x = scales.x.getPixelForValue(place);
+    ctx.beginPath();
+    ctx.moveTo(x, area.top);
+    ctx.lineTo(x, area.bottom);
+    ctx.stroke();
+    const left = x > area.right - 90;
+    ctx.textAlign = left ? "right" : "left";
+    ctx.fillText(name, x + (left ? -5 : 5), area.top + 26 + 14 * (index % 4));
+  });
+  ctx.restore();
+}
+
 // For points whose x is a time, in the reader's own zone.
 export function overTime() {
   const clock = { hour: "2-digit", minute: "2-digit" };
@@ -82,7 +101,7 @@ export class LossChart {
   logarithmic = false;
 
   constructor(canvas) {
-    const plugins = [{ id: "changes", afterDatasetsDraw: (chart) => this.drawChanges(chart) }];
+    const plugins = [{ id: "changes", afterDatasetsDraw: (chart) => drawMoments(chart, this.data.changes.map(({ step, machine }) => [step, machine])) }];
     this.chart = makeChart(canvas, { x: STEP_AXIS, plugins, tooltip: STEP_TOOLTIP });
     this.chart.options.scales.marks = { axis: "y", type: "linear", display: false, min: 0, max: 1 };
   }
@@ -101,24 +120,6 @@ export class LossChart {
       series("Checkpoint", checkpoints.map((step) => ({ x: step, y: 0.985 })), "info", { ...marks, rotation: 180, order: 3 }),
     ]);
     this.chart.canvas.dataset.points = loss.length;
-  }
-
-  drawChanges({ ctx, chartArea: area, scales }) {
-    ctx.save();
-    ctx.strokeStyle = ctx.fillStyle = colour("quiet");
-    ctx.font = `11px ${Chart.defaults.font.family}`;
-    ctx.setLineDash([4, 4]);
-    this.data.changes.forEach(({ step, machine }, index) => {
-      const x = scales.x.getPixelForValue(step);
-      ctx.beginPath();
-      ctx.moveTo(x, area.top);
-      ctx.lineTo(x, area.bottom);
-      ctx.stroke();
-      const left = x > area.right - 90;
-      ctx.textAlign = left ? "right" : "left";
-      ctx.fillText(machine, x + (left ? -5 : 5), area.top + 26 + 14 * (index % 4));
-    });
-    ctx.restore();
   }
 }
 

@@ -21,6 +21,23 @@ async function* events(response) {
   throw new Error("The stream broke off.");
 }
 
+function post(address, body, signal) {
+  const headers = { "Content-Type": "application/json", "X-CSRFToken": document.forms.act.csrfmiddlewaretoken.value };
+  return fetch(address, { method: "POST", headers, body, signal });
+}
+
+function offerFeedback(form, id) {
+  form.hidden = false;
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    const { name } = event.submitter;
+    const given = name === "correct" ? { correction: form.correction.value } : { good: name === "good" };
+    const said = await post(form.action, JSON.stringify({ id, ...given })).then((response) => response.json()).catch(() => null);
+    const done = name === "correct" ? "Corrected." : `Marked as ${name}.`;
+    form.querySelector("small").textContent = said ? (said.error?.message ?? done) : "The hub is not answering.";
+  };
+}
+
 async function* ask(model, turns, signal) {
   const system = byId("system").value.trim();
   const body = JSON.stringify({
@@ -31,8 +48,7 @@ async function* ask(model, turns, signal) {
     stream: true,
     stream_options: { include_usage: true },
   });
-  const headers = { "Content-Type": "application/json", "X-CSRFToken": document.forms.act.csrfmiddlewaretoken.value };
-  const response = await fetch(composer.action, { method: "POST", headers, body, signal });
+  const response = await post(composer.action, body, signal);
   if (response.ok) return yield* events(response);
   if (response.status === 401) return yield { error: { message: "You are signed out. Reload the page to sign in." } };
   const refusal = await response.json();
@@ -49,11 +65,11 @@ function following(change) {
 
 // Resolves to whether the model took the turn. One that it failed is left out of what it is told next.
 async function reply(side, text, card, signal) {
-  const [title, reasoning, words, bar, note, problem] = card.children;
+  const [title, reasoning, words, bar, note, problem, feedback] = card.children;
   const turns = [...side.turns, { role: "user", content: text }];
   const began = performance.now();
   let finish = "";
-  const show = ({ model, status, choices, usage, error }) => {
+  const show = ({ id, model, status, choices, usage, error }) => {
     if (model && !side.select.value.includes(":")) title.textContent = `Live: round ${model.split(":")[1]}`;
     const [choice] = choices ?? [];
     if (status) note.textContent = status;
@@ -67,6 +83,7 @@ async function reply(side, text, card, signal) {
     }
     finish = choice?.finish_reason ?? finish;
     if (usage) {
+      if (feedback) offerFeedback(feedback, id);
       const facts = [`${usage.completion_tokens} tokens`, `${((performance.now() - began) / 1000).toFixed(1)} s`];
       if (usage.completion_tokens === 1) facts[0] = "1 token";
       note.textContent = [...facts, ...(finish === "length" ? ["cut off at its limit"] : [])].join(" · ");

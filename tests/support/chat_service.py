@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import uuid4
 
 KEY = "sk-never-to-be-shown-0123456789"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
@@ -26,7 +27,21 @@ def completion(content, finish="stop", usage=USAGE, **message):
         "finish_reason": finish,
         "message": {"role": "assistant", "content": content, **message},
     }
-    return Response({"id": "1", "object": "chat.completion", "choices": [choice], "usage": usage})
+    return Response(
+        {"id": f"chatcmpl-{uuid4().hex}", "object": "chat.completion", "choices": [choice], "usage": usage}
+    )
+
+
+def stream(*deltas, finish="stop", end=b"data: [DONE]\n\n"):
+    choices = [
+        *({"index": 0, "delta": each} for each in deltas),
+        {"index": 0, "delta": {}, "finish_reason": finish},
+    ]
+    chunks = (
+        {"id": "s1", "object": "chat.completion.chunk", "model": "large", "choices": [c]} for c in choices
+    )
+    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+    return Response(b": thinking\n\n" + events + end, headers={"Content-Type": "text/event-stream"})
 
 
 def error(status, message="No.", headers=None, **more):

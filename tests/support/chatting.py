@@ -5,17 +5,22 @@ import json
 import queue
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import timedelta
 
 from channels.layers import get_channel_layer
 from django.db.models import F
-from django.test import AsyncClient
+from django.test import AsyncClient, Client
+from django.utils import timezone
 
 from machines import lines
 from machines.models import Attempt, Job
 from nodeagent.protocol.events import Loaded, Phase, Piece
+from tests.support.people import COLOURS
 from tests.support.stand_in import StandIn
+from training.chat import recording
+from training.models import Dataset, Serving
+from training.requests.keeping import Served
 
 PATH = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -163,3 +168,53 @@ class Box(StandIn):
 
     def go_silent(self):
         self.machine.attempts.update(expires_at=F("expires_at") - timedelta(seconds=20))
+
+
+class Project:
+    """One that begins with an app and a teacher, and keeps its requests."""
+
+    def __init__(self, owner):
+        self.owner = owner
+        self.serve(teacher="endpoint:big", route="teacher", keep_days=30)
+        self.token = self.api("POST", "tokens", {"name": "app", "per_minute": 10**6})["token"]
+
+    def api(self, method, path, body=None):
+        return self.owner.api(method, f"projects/owner/colours/{path}", body)
+
+    def serve(self, **how):
+        return self.api("PUT", "serving", how)
+
+    def serving(self):
+        return self.api("GET", "serving")
+
+    def ask(self, *texts, system="Name the colour.", **fields):
+        turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return Asker(
+            self.token, "gpt-4o", messages=[{"role": "system", "content": system}, *turns], **fields
+        ).wait()
+
+    def feedback(self, asked, token=None, **given):
+        headers = {"Authorization": f"Bearer {token or self.token}"}
+        return Client().post(
+            "/v1/feedback", {"id": asked.json()["id"]} | given, "application/json", headers=headers
+        )
+
+    def kept(self, show="all", search=""):
+        return self.api("GET", f"requests?show={show}&search={search}")["items"]
+
+    def fill(self, rows, start=0):
+        """As if so many had been asked, and the teacher had answered."""
+        pk, records = Serving.objects.get().project_id, []
+        for n in range(start, start + rows):
+            turns = [{"role": "system", "content": "Name the colour."}, {"role": "user", "content": item(n)}]
+            said = {"teacher": "endpoint:big (large)", "teacher_said": {"content": COLOURS[n % 4]}}
+            served = Served({"messages": turns}, timezone.now(), by_teacher=True, drawn=True, **said)
+            records.append(recording.Record(pk, served.at, Counter(), served, True, True))
+        recording.store(pk, records)
+
+    def dataset(self):
+        return Dataset.objects.get(pk=self.api("POST", "requests/dataset")["id"])
+
+
+def item(number):
+    return f"item {number} is {COLOURS[number % 4]}"

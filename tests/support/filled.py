@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from contextlib import closing
 
 from django.utils import timezone
@@ -14,9 +15,13 @@ from tests.support.chat_service import ChatService
 from tests.support.people import COLOURS, STUDENT
 from tests.support.stand_in import StandIn, gpu, right
 from tests.support.teaching import add_endpoint, label
+from training.chat import recording, traffic
 from training.exports import making
 from training.models import Dataset
 from training.models.notifications import Destination
+from training.options import Feedback
+from training.requests import feedback
+from training.requests.keeping import Served
 from webapp.accounts import invitations
 from webapp.accounts.models import ApiToken, Invitation
 
@@ -58,6 +63,21 @@ def sampled(owner):
         )["id"]
 
 
+def kept_request(round):
+    """Both models have answered it, and an app has corrected it."""
+    tools = [{"type": "function", "function": {"name": MARKUP}}]
+    body = {"messages": [{"role": role, "content": MARKUP} for role in ("system", "user")], "tools": tools}
+    teacher = {"by_teacher": True, "teacher": MARKUP, "teacher_said": {"content": MARKUP}}
+    adapter = {"round": round.pk, "adapter_said": {"content": f"no {MARKUP}"}, "confidence": 0.5}
+    counts = traffic.of_request(0.1, 200) + Counter(teacher=1, spent=10**9)
+    for uid in ("first", "second"):
+        served = Served(body, timezone.now(), uid=uid, drawn=True, **teacher, **adapter)
+        recording.store(
+            round.project_id, [recording.Record(round.project_id, served.at, counts, served, True, True)]
+        )
+    return feedback.give(round.project.requests.last(), Feedback(correction=MARKUP), None)
+
+
 def fill(owner, staff):
     """Returns the ids of their things, by the word for each in an address, and the busy machine."""
     box = StandIn(owner, MACHINE, gpus=[gpu().model_copy(update={"name": MARKUP})])
@@ -94,8 +114,14 @@ def fill(owner, staff):
     ApiToken.mint(owner.user, MARKUP)
     invitations.mint(staff.user, MARKUP)
     project = f"projects/owner/{PROJECT}"
-    owner.api("PUT", f"{project}/serving", {"machines": [MACHINE]})
+    owner.api(
+        "PUT",
+        f"{project}/serving",
+        {"machines": [MACHINE], "keep_days": 9, "teacher": f"endpoint:{ENDPOINT}"},
+    )
+    kept = kept_request(done)
     ids = {
+        "requests": kept.pk,
         "app-tokens": owner.api("POST", f"{project}/tokens", {"name": MARKUP})["id"],
         "rounds": done.pk,
         "running": running.pk,

@@ -141,11 +141,17 @@ class StandIn:
         paused = {PAUSED: checkpoint.dump(header(step, steps), weights)}
         self.report("done", paused, summary={"step": step, "revision": REVISION, "validation_loss": loss})
 
+    def confidence(self, row):
+        return None
+
     def finish_sitting(self, answer):
+        rows = self.rows(EXAM_ROWS)
         answers = [
             Answer(row=n, text=answer(row) if "messages" in row else "", nats=5.0, reference_tokens=2)
-            for n, row in enumerate(self.rows(EXAM_ROWS))
+            for n, row in enumerate(rows)
         ]
+        for each, row in zip(answers, rows, strict=True):
+            each.confidence = self.confidence(row)
         content = "".join(each.model_dump_json() + "\n" for each in answers).encode()
         wanted = self.attempt.job.spec["precision"].replace("auto", "fp32")
         summary = {"revision": REVISION, "rows_per_second": 2.0}

@@ -73,18 +73,23 @@ class Body(BaseModel):
 
 
 class Bounded(httpx2.AsyncByteStream):
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
+    def __init__(self, stream: Any, most: int) -> None:
+        self.stream, self.most = stream, most
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
         async for chunk in self.stream:
-            if (size := size + len(chunk)) > MOST_BYTES:
+            if (size := size + len(chunk)) > self.most:
                 raise httpx2.ReadError("The answer is too long.")
             yield chunk
 
     async def aclose(self) -> None:
         await self.stream.aclose()
+
+
+async def bound(response: httpx2.Response, most: int = MOST_BYTES) -> None:
+    response.headers.pop("content-encoding", None)  # none was asked for, and it could unpack to any size
+    response.stream = Bounded(response.stream, most)
 
 
 class Caller:
@@ -93,7 +98,7 @@ class Caller:
 
         self.model, self.key = model, key
         self.refused: set[str] = set()  # parameters that this model does not take
-        hooks: dict[str, list[Any]] = {"request": [self.sign], "response": [self.bound]}
+        hooks: dict[str, list[Any]] = {"request": [self.sign], "response": [bound]}
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
         http = httpx2.AsyncClient(follow_redirects=False, event_hooks=hooks, limits=limits)
         self.client = AsyncOpenAI(base_url=url, api_key="-", max_retries=0, timeout=None, http_client=http)
@@ -104,10 +109,6 @@ class Caller:
         request.headers = httpx2.Headers(own | HEADERS)
         if self.key:
             request.headers["authorization"] = f"Bearer {self.key}"
-
-    async def bound(self, response: httpx2.Response) -> None:
-        response.headers.pop("content-encoding", None)  # none was asked for, and it could unpack to any size
-        response.stream = Bounded(response.stream)
 
     async def close(self) -> None:
         await self.client.close()

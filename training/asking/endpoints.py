@@ -96,9 +96,12 @@ def usable(owner_id: int, model: Model) -> Endpoint:
     return endpoint
 
 
+def key_of(endpoint: Endpoint) -> str:
+    return endpoint.sealed_key and vault.unseal(endpoint.sealed_key, f"the key of {endpoint}")
+
+
 def caller(endpoint: Endpoint) -> Caller:
-    key = endpoint.sealed_key and vault.unseal(endpoint.sealed_key, f"the key of {endpoint}")
-    return Caller(endpoint.url, endpoint.model, key)
+    return Caller(endpoint.url, endpoint.model, key_of(endpoint))
 
 
 def test(endpoint: Endpoint, now: datetime) -> str:

@@ -33,6 +33,7 @@ class Caller:
 
     user: User
     app: AppToken | None = None
+    on_a_page: bool = False  # the playground asks the adapter itself, whatever the route
 
     def project(self, model: str) -> Project:
         """An app may go on naming the model that it used before it came here."""

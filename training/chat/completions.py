@@ -9,7 +9,7 @@ from typing import Any
 from nodeagent.protocol.calls import Call
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Piece
-from training.chat import answering, jobs, names
+from training.chat import answering, jobs, names, teacher
 
 Json = dict[str, Any]
 DONE = "data: [DONE]\n\n"
@@ -17,6 +17,7 @@ CODES = {
     names.NoSuchModel: "model_not_found",
     answering.TooLong: "context_length_exceeded",
     jobs.NoMachine: "no_machine",
+    teacher.Away: "teacher_unavailable",
 }
 
 
@@ -107,6 +108,8 @@ def comment(sentence: str) -> str:
 
 
 def error(refusal: Refusal) -> Json:
+    if isinstance(refusal, teacher.Rejected) and isinstance(refusal.document, dict):
+        return refusal.document
     details = {
         "message": str(refusal),
         "type": "server_error" if refusal.status >= 500 else "invalid_request_error",

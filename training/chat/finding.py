@@ -16,6 +16,7 @@ from training.models import Replica
 from webapp.accounts.models import User
 
 MOST_OPEN = 256
+BUSY = 32  # open questions, beyond which a teacher answers sooner
 MOST_QUESTION_BYTES = 2**20
 FOR_AN_ASKER: dict[str, str] = {
     Activity.FETCHING_INPUTS: "Fetching the adapter",
@@ -83,7 +84,7 @@ def ready(wish: Wish) -> Target | None:
             direct = row["job__spec"].get("direct", False)
             found.append(Target(row["job"], row["pk"], connection, row["machine__name"], direct, loaded))
     best = min(found, key=lambda each: (not each.loaded, not each.direct, jobs.OPEN[each.job]), default=None)
-    if not best or not (best.loaded or wish.patient):
+    if not best or not (wish.patient or (best.loaded and jobs.OPEN[best.job] < BUSY)):
         return None
     if jobs.OPEN[best.job] >= MOST_OPEN:
         raise Refusal(f"{MOST_OPEN} questions to this student are open already.", 429)
@@ -101,7 +102,7 @@ def find(wish: Wish, awaited: int = 0) -> Target | Wait:
     if target := ready(wish):
         return target
     if not wish.patient:
-        raise jobs.NoMachine("No machine has the adapter loaded.")
+        raise jobs.NoMachine("No machine has the adapter loaded, with time to spare.")
     if awaited:
         return Wait(awaited, status_of(awaited))
     job = coming_replica(wish) if wish.model.served else coming(wish)

@@ -106,7 +106,7 @@ def make_room(owner_id: int, needs: Needs, terms: Terms) -> str:
         if place([wanted], [after_brief_work(host, leaving) for host in hosts]).placed:
             return "Waiting for the machine to finish a short job"
         raise NoMachine(plan.waiting[0][1])
-    if not (idle := place([wanted], [holding_on(host, set(+OPEN)) for host in hosts]).displaced):
+    if not (idle := place([wanted], [holding_on(host, set(OPEN)) for host in hosts]).displaced):
         return "Waiting for a chat with another student to end its answer"
     for pk in idle:
         transitions.stop(pk, "displaced", timezone.now())

@@ -12,7 +12,12 @@ from training.models import Project, Round
 from webapp.accounts.models import User
 
 TAG = re.compile(r"(?P<round>[0-9]{1,18})(-bare)?|bare")
-RELATED = ("owner", "serving", "live__round__adapter", "live__round__job")  # all that a question needs
+RELATED = (
+    "owner",
+    "serving__teacher",
+    "live__round__adapter",
+    "live__round__job",
+)  # all that a question needs
 
 
 class NoSuchModel(Refusal):

@@ -8,33 +8,22 @@ from django.db.models import QuerySet
 from django.urls import reverse
 from django.utils import timezone
 
-from machines import wake
-from machines.chores import chore
+from machines import chores, wake
 from machines.fleet import bundle
 from machines.jobs import transitions
 from machines.models import Attempt, Job, Machine
 from nodeagent.protocol.chat import Question, Sampling
 from nodeagent.protocol.rows import with_system
-from training.chat import jobs, traffic
+from training.chat import jobs
 from training.exams.sittings import live_round
 from training.models import Project, Replica, Round, Serving
 from training.models.askings import digest
 from webapp.accounts.models import User
 
-LOOK = timedelta(seconds=15)
+LOOK, LOOK_WHEN_OFF = timedelta(seconds=15), timedelta(hours=1)
 REST, LONGEST_REST = timedelta(seconds=5), timedelta(minutes=5)
 FOR_EVER = 1e9  # seconds
 PARTING_SECONDS = 30
-
-
-def due() -> QuerySet[Serving]:
-    return Serving.objects.filter(look_at__lte=timezone.now())
-
-
-@chore(due, owner="project__owner")
-def look(serving: Serving) -> None:
-    keep(serving.project_id)
-    traffic.prune(serving.project_id, timezone.now())
 
 
 @transaction.atomic
@@ -45,7 +34,7 @@ def keep(project_id: int) -> None:
     project = Project.objects.select_related("live__round__adapter", "owner").get(pk=project_id)
     round = live_round(project)
     places = serving.places if round and project.owner.is_active else []
-    serving.look_at = now + LOOK if serving.on else None
+    serving.look_at = now + (LOOK if serving.on else LOOK_WHEN_OFF)
     for replica in wanted(project, list(places)):
         assert round
         if replica.job and replica.job.state not in Job.UNFINISHED:
@@ -164,7 +153,7 @@ def job_ended(job: Job) -> None:
         transitions.place_soon()
     for serving in Serving.objects.filter(project__replicas__job=job):
         Serving.objects.filter(pk=serving.pk).update(look_at=timezone.now())
-        look.soon(serving)
+        chores.ask_for("training.chat.serving.look", serving.pk)
 
 
 def standing(replica: Replica) -> tuple[str, str, str]:

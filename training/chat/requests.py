@@ -1,9 +1,10 @@
 """A request in OpenAI's shape, as a question for a chat job."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from machines.files import store
 from nodeagent.protocol import shapes
@@ -17,7 +18,9 @@ from training.chat.names import ChatModel
 from training.readers.conversations import Row, messages_of, tools_of
 from training.readers.limits import Limits
 from training.readers.records import BadRow, Notes
+from training.requests.keeping import system_of
 
+M = TypeVar("M", bound=BaseModel)
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 # Fields that would change the answer, with the values that leave it as it is. Others are ignored.
@@ -64,8 +67,15 @@ def require_usable(param: str, schema: str) -> None:
         raise Invalid(param, str(refusal)) from None
 
 
-class Request(BaseModel):
+class Head(BaseModel):
+    """All that the hub reads of a request that only its teacher answers."""
+
     model: str = Field(max_length=300, pattern=r"^[^\x00-\x1f]+$")
+    stream: bool | None = None
+    store: bool | None = None
+
+
+class Request(BaseModel):
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=10_000)
     tools: list[dict[str, Any]] = Field([], max_length=1000)
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
@@ -119,6 +129,8 @@ class Request(BaseModel):
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs", "It needs `logprobs` to be true.")
         round = model.round
+        if round.form.left_out and len(messages) > 1 and system_of(messages) == round.form.left_out:
+            messages = messages[1:]
         question = Question(
             adapter="" if model.bare else jobs.adapter_name(round),
             method=round.method,
@@ -163,9 +175,18 @@ class Request(BaseModel):
         return function["name"]
 
 
-def parse(body: bytes) -> Request:
+def document(body: bytes) -> dict[str, Any]:
     try:
-        return Request.model_validate_json(body)
+        if isinstance(found := from_json(body), dict):
+            return found
+    except ValueError as error:
+        raise Invalid(None, f"The body is not JSON: {error}.") from None
+    raise Invalid(None, "The body must be a JSON object.")
+
+
+def parse(shape: type[M], fields: dict[str, Any]) -> M:
+    try:
+        return shape.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         raise Invalid(str(problem["loc"][0]) if problem["loc"] else None, f"{problem['msg']}.") from None

@@ -1,26 +1,33 @@
-"""Changes how a project is served."""
+"""Changes how a project is served, and keeps all that follows from that up to date."""
 
 from typing import Any
 
 from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
 
 from machines import wake
+from machines.chores import chore
 from machines.models import Machine
-from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.errors import Refusal, at_field
 from training import projects
-from training.chat import replicas
+from training.asking import endpoints, naming
+from training.chat import replicas, thresholds, traffic
 from training.models import Project, Serving
 from training.options import NewServing
+from training.requests import keeping
+from training.requests.keeping import RIGHT_OR_WRONG
+from training.scoring.confidence import Watch
 
 
 def of(project: Project) -> Serving:
     """Not saved, where it has never been served."""
-    return Serving.objects.filter(project=project.pk).first() or Serving(project=project)
+    return Serving.objects.filter(project=project.pk or 0).first() or Serving(project=project)
 
 
 def change(project: Project, new: NewServing) -> Serving:
     given: dict[str, Any] = new.model_dump(exclude_unset=True, exclude={"accept_shared"}) | {"on": new.on}
-    before = of(project).machines if project.pk else []
+    before = of(project).machines
     if "machines" in given:
         given["machines"] = checked_machines(project, new.machines, before, new.accept_shared)
     if new.machines and given.get("replicas", len(new.machines)) not in (1, len(given["machines"])):
@@ -29,13 +36,52 @@ def change(project: Project, new: NewServing) -> Serving:
         )
     if "replicas" in given and "machines" not in given:
         given["machines"] = []
+    given |= routing(project, given)
     with transaction.atomic():
         project = projects.saved(project)
+        Project.objects.lock(project.pk)
         serving = Serving.objects.update_or_create(project=project, defaults=given)[0]
         project.replicas.update(failures=0, rests_until=None)
         wake.owner(project.owner_id)
     replicas.keep(project.pk)
-    return serving
+    thresholds.refresh(of(project))
+    if "keep_days" in given:
+        Serving.objects.filter(pk=serving.pk).update(look_at=timezone.now())
+    return of(project)
+
+
+def routing(project: Project, given: dict[str, Any]) -> dict[str, Any]:
+    """What to store for the route, once that is found to make sense with what stays as it was."""
+    now, found = of(project), dict[str, Any]()
+    if name := given.get("teacher"):
+        with at_field("teacher"):
+            found["teacher"] = endpoints.find(project.owner, naming.of_endpoint(project.owner, name).endpoint)
+    elif "teacher" in given:
+        found["teacher"] = None
+    teacher, route = found.get("teacher", now.teacher), given.get("route", now.route)
+    if given["on"] and route != Serving.Route.STUDENT and not teacher:
+        raise Refusal(f"The route {route} needs a teacher (--teacher).", field="teacher")
+    if teacher and given.get("daily_cap", now.daily_cap) and not teacher.is_priced:
+        raise Refusal(endpoints.NO_PRICES.format(teacher), field="daily_cap")
+    if (
+        given.get("route") == Serving.Route.SURE
+        and project.exam
+        and project.exam.scorer not in RIGHT_OR_WRONG
+    ):
+        raise Refusal(thresholds.NOT_RIGHT_OR_WRONG.format(project.exam.scorer), field="route")
+    return found | ({"drift": "", "watch": Watch()} if route != now.route else {})
+
+
+def due() -> QuerySet[Serving]:
+    return Serving.objects.filter(look_at__lte=timezone.now())
+
+
+@chore(due, owner="project__owner")
+def look(serving: Serving) -> None:
+    replicas.keep(serving.project_id)
+    thresholds.refresh(of(serving.project))
+    keeping.expire(serving, timezone.now())
+    traffic.prune(serving.project_id, timezone.now())
 
 
 def checked_machines(project: Project, names: list[str], before: list[str], accepted: bool) -> list[str]:

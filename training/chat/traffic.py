@@ -1,9 +1,20 @@
-"""Counts a project's requests by the minute and by the hour, and reads the counts back."""
+"""Counts a project's requests by the minute and by the hour, and reads the counts back.
+
+| count | of |
+|---|---|
+| `requests`, `errors`, `refused` | all, those with 5xx, and those with 4xx |
+| `adapter`, `teacher`, `unsure` | who answered; the last are among the first |
+| `compared`, `agreed` | those drawn at random that both answered |
+| `checked`, `wrong` | the random checks of the route `sure` |
+| `spent`, `saved` | money, in parts of `MONEY` |
+| `unkept` | those that the quota or the disk had no room for |
+"""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from itertools import dropwhile
 
 from training.models import Traffic
 from training.models.serving import HOUR, MINUTE
@@ -12,6 +23,11 @@ Counts = Counter[str]
 MINUTES_KEPT = timedelta(days=1)
 STEP = 1.2  # between two bins of latency, so a percentile is within a tenth
 BIN = "ms:"
+MONEY = 10**9
+
+
+def money(amount: float) -> int:
+    return round(amount * MONEY)
 
 
 def of_request(seconds: float, status: int) -> Counts:
@@ -71,4 +87,26 @@ def milliseconds(counts: Counts, share: float) -> float | None:
 
 def summary(counts: Counts) -> dict[str, float | None]:
     times = {"median_ms": milliseconds(counts, 0.5), "p95_ms": milliseconds(counts, 0.95)}
-    return {name: counts[name] for name in ("requests", "errors", "refused")} | times
+    shares = {
+        "adapter_share": share(counts["adapter"], counts["adapter"] + counts["teacher"]),
+        "agreement": share(counts["agreed"], counts["compared"]),
+        "checked_error": share(counts["wrong"], counts["checked"]),
+    }
+    amounts = {name: counts[name] / MONEY for name in ("spent", "saved")}
+    plain = ("requests", "errors", "refused", "compared", "checked", "unkept")
+    return {name: counts[name] for name in plain} | times | shares | amounts
+
+
+def share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def history(project_id: int, now: datetime) -> list[tuple[datetime, Counts]]:
+    """From its first request on, for a year at most, in periods that give up to a few hundred points."""
+    hours = Traffic.objects.filter(project=project_id, span=HOUR).order_by("start")
+    if not (first := hours.values_list("start", flat=True).first()):
+        return []
+    seconds = (now - first).total_seconds()
+    span = MINUTE if seconds < 4 * HOUR else HOUR if seconds < 7 * 24 * HOUR else 24 * HOUR
+    found = series(project_id, span, min(math.ceil(seconds / span) + 1, 366), now)
+    return list(dropwhile(lambda period: not period[1], found))

@@ -44,7 +44,11 @@ def give_up(dataset: Dataset, reason: str) -> None:
 FETCHED_FROM = Case(When(source=None, then=Value("Hugging Face")), default=Value(""))
 
 
-@chore(lambda: Dataset.objects.filter(state=State.IMPORTING), service=FETCHED_FROM, give_up=give_up)
+@chore(
+    lambda: Dataset.objects.filter(state=State.IMPORTING, requests_of=None),
+    service=FETCHED_FROM,
+    give_up=give_up,
+)
 def import_dataset(dataset: Dataset) -> None:
     ending: dict[str, Any]
     try:

@@ -57,8 +57,9 @@ def bring(
 @transaction.atomic
 def remap(dataset: Dataset, mapping: Mapping) -> None:
     dataset = locked_unused(dataset, "read again")
-    if dataset.job_id:
-        raise Refusal(f"{dataset} was made by a teacher, so it has no file to read again.", 409)
+    if dataset.job_id or dataset.requests_of_id:
+        how = "by a teacher" if dataset.job_id else "of requests"
+        raise Refusal(f"{dataset} was made {how}, so it has no file to read again.", 409)
     fields = {
         "mapping": mapping.model_dump(),
         "state": State.IMPORTING,

@@ -50,7 +50,17 @@ def verdict_now(round: Round, queue: bool = False) -> Verdict:
         verdict.verdict, verdict.passed = "cannot tell", False
     verdict.rival, verdict.exam = rival.label, exam.version
     verdict.rounds_sat = rounds_sat(exam)
+    verdict.caution = gate.caution(verdict.p, verdict.rounds_sat, round.project.alpha)
+    verdict.sat_on = " ".join(sat_on(each) for each in found if each and each.figures)
     return verdict
+
+
+def sat_on(sitting: Sitting) -> str:
+    machines = {each.machine: each.trusted for each in sitting.job.attempts.select_related("machine__owner")}
+    named = (
+        f"{each.owner}/{each.name} ({'not ' * (not trusted)}trusted)" for each, trusted in machines.items()
+    )
+    return f"{sitting.label.capitalize()} sat on {' and '.join(named)}." if machines else ""
 
 
 def queue_missing(round: Round) -> None:

@@ -103,6 +103,11 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
             project.waiting_groups = 0  # or a refresh would put drawn rows in the file's place
         elif not request.no_exam:
             unseen = ledger.unseen(rows)
+            if any(dataset.requests_of_id for dataset in request.datasets):
+                chosen_for_a_reason = np.fromiter(
+                    ("unexamined" in row for row in examples(request.datasets)), bool
+                )
+                unseen = unseen.where(~np.isin(unseen.group, rows.group[chosen_for_a_reason]))
             drawn = np.isin(rows.group, splits.draw(unseen, size_to_draw(exam, unseen, request, notes)))
         if drawn.any():
             ledger, chosen = ledger.hold(rows.where(drawn)), list(compress(examples(request.datasets), drawn))

@@ -54,7 +54,6 @@ def store(project: Project, shape: Shape, grows: bool) -> Shape:
     project = Project.objects.select_for_update(no_key=True).get(pk=project.pk)
     project.shape, project.shape_grows = shape, grows
     project.save(update_fields=["shape", "shape_grows"])
-    if project.exam and (live := sittings.live_round(project)):
-        sittings.request(project.exam, sittings.of_round(live))
+    sittings.have_live_sit(project)
     wake.owner(project.owner_id)
     return shape

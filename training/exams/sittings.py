@@ -46,6 +46,7 @@ class Examinee:
     family: str = ""
     brief: Brief | None = None  # of a teacher or an endpoint, which is asked as it is for labels
     shape: Shape = field(default_factory=Shape)
+    trusted: bool = False  # it must sit on a machine that staff trust
 
     @property
     def runtime(self) -> str:
@@ -54,7 +55,7 @@ class Examinee:
             return f"llama.cpp {self.gguf.sha256[:16]}"
         if self.brief and self.brief.model.endpoint:
             return self.brief.model.served[:64]
-        words = {f"held to {digest(self.shape.model_dump())[:8]}": bool(self.shape)}
+        words = {f"held to {digest(self.shape.model_dump())[:8]}": bool(self.shape), "trusted": self.trusted}
         words |= {"nf4": self.method == "qlora", "untrained": self.method == "scratch" and not self.adapter}
         words |= {"thinking": self.thinking, self.precision: self.precision != "auto"}
         words |= {"as a teacher": bool(self.brief)}
@@ -71,7 +72,7 @@ def of_round(round: Round) -> Examinee:
     label = f"{round}{' (partial)' if round.partial else ''}"
     student = round.student, round.revision, round.parameters
     bare = Examinee(label, *student, round.system, family=round.family, thinking=round.options.thinking)
-    bare = replace(bare, shape=round.project.shape)
+    bare = replace(bare, shape=round.project.shape, trusted=round.project.needs_trust)
     return replace(bare, adapter=round.adapter, method=round.method, precision=round.precision)
 
 
@@ -126,6 +127,12 @@ def each_existing(wanted: Sequence[tuple[Exam, Examinee] | None]) -> list[Sittin
 def alike(model: Examinee) -> list[Examinee]:
     precisions = get_args(Precision) if model.precision == "auto" else [model.precision]
     return [replace(model, precision=each) for each in precisions]
+
+
+def have_live_sit(project: Project) -> None:
+    """After any change to what is live, or to how it must sit."""
+    if project.exam and (live := live_round(project)):
+        request(project.exam, of_round(live))
 
 
 def of_live(project: Project) -> Sitting | None:
@@ -226,6 +233,7 @@ def needs(exam: Exam, model: Examinee) -> Needs:
         mib = model.gguf.size // 2**20 + 512
         on_llama = {"programs": [LLAMA_SERVER], "prefers_cpu": True, "gpu_mib": 0, "gpu_mib_by_card": {}}
         return own.model_copy(update=on_llama | {"cpu_mib": mib, "ram_mib": mib, "disk_mib": mib})
+    own.trusted = model.trusted
     own.disk_mib += 2 * model.adapter.size // 2**20 if model.adapter else 0
     return own
 

@@ -5,6 +5,7 @@ from training.models.exams import Choice, Exam, Mark, Sitting
 from training.models.exports import Export
 from training.models.notifications import AllowedService, Delivery, Destination, Notice
 from training.models.projects import Project, Promotion
+from training.models.requests import Forgotten, KeptRequest, Schedule
 from training.models.round_jobs import RoundJob
 from training.models.rounds import Candidate, Decline, Round
 from training.models.serving import AppToken, Replica, Serving, Traffic
@@ -24,6 +25,8 @@ __all__ = [
     "Entry",
     "Exam",
     "Export",
+    "Forgotten",
+    "KeptRequest",
     "Mark",
     "Notice",
     "Project",
@@ -32,6 +35,7 @@ __all__ = [
     "Reply",
     "Round",
     "RoundJob",
+    "Schedule",
     "Serving",
     "Sitting",
     "Traffic",

@@ -3,12 +3,21 @@ from functools import cached_property
 
 from django.db import models
 from django.urls import reverse
+from pydantic import BaseModel
 
 from machines.models import Job, StoredFile
+from machines.models.typed import TypedJSON
 from nodeagent.protocol.rows import Example, load_lines
 from training.models.askings import Asking
 from training.readers import Report
 from webapp.accounts.models import OwnedQuerySet, User
+
+
+class Form(BaseModel):
+    """How an app asked the requests that rows were made of, in hashes."""
+
+    left_out: str = ""  # the system prompt that they all had, and the rows lack
+    schemas: list[str] = []  # with "" for none
 
 
 class Dataset(models.Model):
@@ -43,6 +52,10 @@ class Dataset(models.Model):
     job = models.OneToOneField(Job, models.RESTRICT, null=True, related_name="dataset")
     origin = models.ForeignKey("self", models.SET_NULL, null=True, related_name="labelled")
     key = models.CharField(max_length=64, unique=True, null=True)
+    # Of one that is made of a project's requests.
+    requests_of = models.ForeignKey("training.Project", models.SET_NULL, null=True, related_name="datasets")
+    form = TypedJSON(Form)
+
     created_at = models.DateTimeField(auto_now_add=True)
 
     objects = OwnedQuerySet["Dataset"].as_manager()

@@ -69,6 +69,7 @@ class Notice(models.Model):
         WAITING = "waiting"
         REQUESTED = "requested"
         DECLINED = "declined"
+        DRIFTED = "drifted"
 
     round = models.ForeignKey(Round, models.CASCADE, related_name="notices")
     occasion = models.CharField(max_length=16, choices=Occasion)

@@ -49,6 +49,11 @@ class Project(models.Model):
         "fewest rows to judge a class", default=Thresholds.min_class_rows
     )
 
+    trusted_only = models.BooleanField("sit exams only on trusted machines", default=False)
+    # The staff member in whose name its scheduled rounds promote themselves.
+    promoter = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    tries = models.JSONField(default=dict)  # at that, by the id of the round that was live, or 0
+
     live_sitting: Sitting | None = None  # for whoever has looked it up to fill in
 
     objects = ProjectQuerySet.as_manager()
@@ -62,6 +67,10 @@ class Project(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("project", args=[self.pk])
+
+    @property
+    def needs_trust(self) -> bool:
+        return self.trusted_only or bool(self.promoter_id)
 
     @property
     def thresholds(self) -> Thresholds:

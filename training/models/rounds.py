@@ -14,7 +14,7 @@ from nodeagent.protocol import exporting, families
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import WHOLE_MODEL, Method, Precision
 from training.models.askings import Brief
-from training.models.datasets import Dataset
+from training.models.datasets import Dataset, Form
 from training.models.exams import Exam, Sitting
 from training.models.projects import Project
 from training.models.round_jobs import RoundJob, StateOfRound
@@ -101,6 +101,7 @@ class Round(Examined):
 
     datasets = models.ManyToManyField(Dataset, related_name="rounds")
     exam_source = models.ForeignKey(Dataset, models.RESTRICT, null=True, related_name="examined_rounds")
+    form = TypedJSON(Form)  # of the requests among its data; it is asked in the same
     split = models.JSONField(null=True)  # how many rows went where
     # The groups that it trained on, and its parent's.
     trained = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")

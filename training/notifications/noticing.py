@@ -77,6 +77,17 @@ def notice_decline(round: Round) -> None:
     )
 
 
+def drifted() -> QuerySet[Round]:
+    live = Round.objects.filter(project__live__round=F("pk"), project__serving__drift__gt="")
+    at = F("project__serving__drifted_at")
+    return unnoticed(live, Occasion.DRIFTED, at, Q(owner=OuterRef("project__owner")))
+
+
+@chore(drifted, owner="project__owner")
+def notice_drift(round: Round) -> None:
+    announce(round, Occasion.DRIFTED, "failed", "no longer answers", round.project.serving.drift)
+
+
 @chore(ended, owner="project__owner")
 def notice_ending(round: Round) -> None:
     status = round.status

@@ -13,9 +13,10 @@ from nodeagent.protocol.specs import WHOLE_MODEL, Student
 from training import projects, students
 from training.asking import naming
 from training.datasets import lifecycle
-from training.exams import holdout, judging
+from training.exams import holdout, judging, sittings
 from training.models import Dataset, Project, Round, RoundJob
 from training.models.askings import Brief
+from training.models.datasets import Form
 from training.models.searches import Search
 from training.options import Material, NewRound, Options
 from training.readers import Mapping
@@ -32,6 +33,7 @@ def create(user: User, new: NewRound) -> Round:
     if project.pk and new.key and (same := project.rounds.filter(key=new.key).first()):
         return same
     datasets, exam_source = material(user, new, taught=bool(new.teacher))
+    datasets += older_data(project, datasets)
     options = Options(**new.model_dump(include=set(Options.model_fields)))
     check(new)
     check_search(new, datasets)
@@ -96,6 +98,7 @@ def record(
         search=Search(rates=halving.rates(options.lr, options.search) if options.search else []),
         parent=parent,
         continues=parent.pk if parent else None,
+        form=next((each.form for each in datasets if each.requests_of_id), parent.form if parent else Form()),
         **fields,
     )
     round.links.create(job=job, role=RoundJob.Role.TRAINING)
@@ -113,6 +116,15 @@ def material(user: User, new: Material, taught: bool = False) -> tuple[list[Data
         )
     found = {each.pk: each for each in usable}
     return [found[pk] for pk in dict.fromkeys(new.datasets)], found.get(new.exam or 0)
+
+
+def older_data(project: Project, datasets: list[Dataset]) -> list[Dataset]:
+    """A round from traffic also trains on the files that the live adapter did, or it would forget them."""
+    if not (project.pk and any(each.requests_of_id == project.pk for each in datasets)):
+        return []
+    last = sittings.live_round(project) or project.rounds.exclude(adapter=None).first()
+    files = last.datasets.filter(requests_of=None, state=Dataset.State.READY) if last else []
+    return [each for each in files if each not in datasets and each.findings.kind == "chat"]
 
 
 def hold(project: Project, datasets: list[Dataset | None], adapters: list[Round | None]) -> None:

@@ -67,12 +67,14 @@ class Verdict(BaseModel):
     smallest_gain: float | None = None
     smallest_gain_text: str = ""
     rounds_sat: int = 0
+    caution: str = ""  # what those tries make of `p`
+    sat_on: str = ""  # whose machines gave the evidence
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fingerprint(self) -> str:
         """Changes with the evidence, and not with other rounds' tries."""
-        evidence = self.model_dump_json(exclude={"rounds_sat", "fingerprint"})
+        evidence = self.model_dump_json(exclude={"rounds_sat", "caution", "sat_on", "fingerprint"})
         return hashlib.sha256(evidence.encode()).hexdigest()[:16]
 
     @property
@@ -86,6 +88,20 @@ def amount(value: float, unit: str) -> str:
 
 def p_text(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def level_of_try(number: int, alpha: float) -> float:
+    """For promotions that no person looks at. The levels of all tries, however many, add up to `alpha`."""
+    return alpha / (number * (number + 1))
+
+
+def caution(p: float | None, tries: int, alpha: float) -> str:
+    """By Bonferroni's correction."""
+    if p is None or tries < 2 or p > alpha:
+        return ""
+    corrected = min(1, p * tries)
+    finding = "the gain still stands" if corrected <= alpha else "the gain may be chance after all"
+    return f"Corrected for {tries:,} tries at this exam, {p_text(corrected)}: {finding}."
 
 
 def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:

@@ -9,10 +9,12 @@ from django.core.paginator import Paginator
 from django.db.models import OuterRef, Subquery
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
+from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from machines.models import Machine
 from training import promotions, trials
+from training.chat import serving, thresholds, traffic
 from training.exams import choices, evidence, holdout, sittings, versions
 from training.models import Dataset, Endpoint, Project, Round, Sitting, Trial
 from training.rounds import log
@@ -63,12 +65,29 @@ def project_page(request: SignedIn, pk: int) -> HttpResponse:
         "trials": project.trials.with_entries()[:20],
         "promotions": project.promotions.select_related("by", "round")[:PAGE_ROWS],
         "scores": scores(project),
+        "takeover": takeover(project),
         "endpoints": Endpoint.objects.owned_by(project.owner),
         "scorers": [(name, scorers.SCORERS[name].label) for name in scorers.FOR_ANSWERS]
         if project.exam and project.exam.answer_limit
         else [],
     }
     return render(request, "projects/project.html", context)
+
+
+def takeover(project: Project) -> dict[str, Any]:
+    """Nothing, for a project that has never had a teacher answer."""
+    periods, now = traffic.history(project.pk, timezone.now()), serving.of(project)
+    if not (total := traffic.total(periods))["teacher"]:
+        return {}
+    promotions = project.promotions.filter(at__gte=periods[0][0])[:PAGE_ROWS]
+    return {
+        "total": traffic.summary(total),
+        "standing": thresholds.standing(now),
+        "drifted": bool(now.drift),
+        "bound": now.max_error if total["checked"] or now.route == now.Route.SURE else None,
+        "points": [{"at": at} | traffic.summary(counts) for at, counts in periods],
+        "promotions": [{"at": each.at, "round": each.round_id} for each in promotions],
+    }
 
 
 def scores(project: Project) -> dict[str, Any]:

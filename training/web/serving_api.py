@@ -8,12 +8,12 @@ from django.utils import timezone
 from ninja import Field, Router, Schema
 
 from nodeagent.protocol.shapes import Shape
-from training import projects
-from training.chat import app_tokens, replicas, serving, traffic
+from training import projects, schedules
+from training.chat import app_tokens, replicas, serving, thresholds, traffic
 from training.exams import shaping
-from training.models import AppToken, Project
+from training.models import AppToken, Project, Schedule
 from training.models.serving import MINUTE
-from training.options import Holding, NewAppToken, NewServing
+from training.options import Holding, NewAppToken, NewSchedule, NewServing
 from training.web.projects_api import find
 from webapp.accounts import address
 from webapp.accounts.auth import SignedIn
@@ -33,6 +33,24 @@ class HourOut(Schema):
     refused: int = Field(description="Answered with 4xx.")
     median_ms: float | None
     p95_ms: float | None
+    adapter_share: float | None = Field(description="Of the answers.")
+    compared: int = Field(description="Drawn at random, and answered by both models.")
+    agreement: float | None
+    checked: int = Field(description="Random checks under the route `sure`.")
+    checked_error: float | None
+    spent: float
+    saved: float = Field(description="An estimate of what the adapter's answers would have cost.")
+    unkept: int = Field(description="For lack of room in the quota or on the disk.")
+
+
+class ScheduleOut(Schema):
+    cron: str
+    min_rows: int
+    options: dict[str, Any]
+    next_at: datetime | None
+    round_id: int | None = Field(description="That it waits for.")
+    outcome: str = Field(description="What it last did, or why it did not run.")
+    outcome_at: datetime | None
 
 
 class ServingOut(Schema):
@@ -45,6 +63,18 @@ class ServingOut(Schema):
     replicas: list[ReplicaOut]
     shape: Shape
     last_hour: HourOut
+    teacher: str
+    route: str
+    standing: str = Field(description="Who answers now, and why.")
+    max_error: float
+    check_share: float
+    threshold: float | None = Field(description="The confidence from which the adapter answers under `sure`.")
+    daily_cap: float | None
+    spent_today: float
+    fallback: str
+    keep_days: int
+    masks: bool
+    schedule: ScheduleOut | None
 
 
 class AppTokenOut(Schema):
@@ -62,7 +92,13 @@ class MintedOut(AppTokenOut):
 def described(request: SignedIn, project: Project) -> dict[str, Any]:
     own = project.replicas.select_related("job")
     hour = traffic.total(traffic.series(project.pk, MINUTE, 60, timezone.now()))
-    return vars(serving.of(project)) | {
+    now = serving.of(project)
+    return vars(now) | {
+        "teacher": str(now.teacher or ""),
+        "standing": thresholds.standing(now),
+        "threshold": now.usable_threshold,
+        "spent_today": now.spent_today,
+        "schedule": Schedule.objects.filter(project=project).first(),
         "project": str(project),
         "base_url": f"{address.of(request)}/v1",
         "live": project.live and project.live.round_id,
@@ -84,6 +120,11 @@ def change_serving(request: SignedIn, owner: str, name: str, new: NewServing) ->
     """It makes the project, if that is new."""
     project = projects.find_or_new(request.auth, f"{owner}/{name}") if new.on else find(request, owner, name)
     return described(request, serving.change(project, new).project)
+
+
+@router.put("projects/{owner}/{name}/schedule", response=ScheduleOut)
+def change_schedule(request: SignedIn, owner: str, name: str, new: NewSchedule) -> Schedule:
+    return schedules.change(find(request, owner, name), new)
 
 
 @router.put("projects/{owner}/{name}/shape", response=Shape)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.http import HttpResponse
@@ -10,11 +9,12 @@ from django.shortcuts import redirect, render
 from django.utils import timezone
 from django.views.decorators.http import require_POST
 
-from machines.models import Machine
-from training.chat import app_tokens, names, replicas, serving, traffic
+from training import projects, schedules
+from training.chat import app_tokens, names, replicas, serving, thresholds, traffic
 from training.exams import shaping
 from training.models import AppToken, Project
-from training.options import Holding, NewAppToken, NewServing
+from training.options import Holding, NewAppToken, NewSchedule, NewServing
+from training.web.serving_forms import PERCENTS, ReplicasForm, RouteForm, ScheduleForm, TokenForm
 from webapp.accounts import address
 from webapp.accounts.auth import SignedIn
 from webapp.forms import cleaned, errors_at_fields, show_secret, validated
@@ -28,38 +28,16 @@ messages = [{{"role": "user", "content": "Hello"}}]
 answer = client.chat.completions.create(model="{model}", messages=messages)"""
 
 
-class ReplicasForm(forms.Form):
-    machines = forms.MultipleChoiceField(
-        required=False, widget=forms.CheckboxSelectMultiple, help_text="Each gets one replica."
-    )
-    replicas = forms.IntegerField(required=False, help_text="On any of your machines, if none is ticked.")
-    gives_way = forms.BooleanField(required=False, label="Give way to a round that does not fit beside it")
-    accept_shared = forms.BooleanField(
-        required=False,
-        label="The owner of a shared machine that I tick may read my app's requests and answers",
-    )
-
-    def __init__(self, data: Any, project: Project) -> None:
-        now = serving.of(project)
-        super().__init__(data, initial=vars(now), label_suffix="")
-        known = list(dict.fromkeys([*Machine.objects.by_name(project.owner), *now.machines]))
-        self.fields["machines"].choices = [(name, name) for name in known]  # type: ignore[attr-defined]
-        if not any("/" in name for name in known):
-            del self.fields["accept_shared"]
-
-
-class TokenForm(forms.Form):
-    name = forms.CharField()
-    per_minute = forms.IntegerField(label="Requests a minute")
-
-
 def context_of(request: SignedIn, project: Project, token: str = "", **own: Any) -> dict[str, Any]:
     period = asked if (asked := request.GET.get("period", "")) in PERIODS else "hour"
     series = traffic.series(project.pk, *PERIODS[period], timezone.now())
     model = names.project_name(project, request.user)
     return {
         "project": project,
-        "serving": serving.of(project),
+        "serving": (now := serving.of(project)),
+        "standing": thresholds.standing(now),
+        "route_form": RouteForm(None, project),
+        "schedule_form": ScheduleForm(None, project),
         "form": ReplicasForm(None, project),
         "replicas": [replicas.standing(each) for each in project.replicas.select_related("job")],
         "tokens": project.tokens.all(),
@@ -85,11 +63,48 @@ def serving_page(request: SignedIn, pk: int) -> HttpResponse:
     return render(request, TEMPLATE, context_of(request, project, form=form))
 
 
+@login_required
+def change_route(request: SignedIn, pk: int) -> HttpResponse:
+    project = Project.objects.find(request.user, pk)
+    form = RouteForm(request.POST or None, project)
+    if form.is_valid():
+        with errors_at_fields(form):
+            given = form.cleaned_data | {name: form.cleaned_data[name] / 100 for name in PERCENTS}
+            messages.success(
+                request, f"Saved. {thresholds.standing(serving.change(project, NewServing(**given)))}"
+            )
+            return redirect("serving", pk)
+    return render(request, TEMPLATE, context_of(request, project, route_form=form))
+
+
+@login_required
+def change_schedule(request: SignedIn, pk: int) -> HttpResponse:
+    project = Project.objects.find(request.user, pk)
+    form = ScheduleForm(request.POST or None, project)
+    if form.is_valid():
+        with errors_at_fields(form):
+            buttons = {name: name in request.POST for name in ("now", "off")}
+            unshown = form.now.options if form.now else {}  # a command may have set more than the form has
+            schedules.change(project, NewSchedule(**unshown | form.cleaned_data | buttons))
+            messages.success(request, f"The schedule is {'off' if buttons['off'] else 'saved'}.")
+            return redirect("serving", pk)
+    return render(request, TEMPLATE, context_of(request, project, schedule_form=form))
+
+
+@require_POST
+@login_required
+def new_project(request: SignedIn) -> HttpResponse:
+    """One that begins with an app's requests, and no data."""
+    project = projects.find_or_new(request.user, request.POST.get("project", "").strip())
+    messages.success(request, f"{project.name} is served. Choose its teacher, and make a token for your app.")
+    return redirect("serving", serving.change(project, NewServing()).project_id)
+
+
 @require_POST
 @login_required
 def stop(request: SignedIn, pk: int) -> HttpResponse:
     serving.change(project := Project.objects.find(request.user, pk), NewServing(on=False))
-    messages.success(request, f"{project.name} is no longer kept loaded.")
+    messages.success(request, f"{project.name} is no longer served.")
     return redirect("serving", pk)
 
 

@@ -49,7 +49,9 @@ class User(AbstractUser):
 
     @property
     def used_bytes(self) -> int:
-        return self.files.used_bytes() + (self.jobs.aggregate(logs=models.Sum("log_bytes"))["logs"] or 0)
+        logs = self.jobs.aggregate(size=models.Sum("log_bytes"))["size"] or 0
+        requests = self.projects.aggregate(size=models.Sum("serving__kept_bytes"))["size"] or 0
+        return self.files.used_bytes() + logs + requests
 
     def has_perm(self, perm: str, obj: Any = None) -> bool:
         return self.is_active and self.is_staff

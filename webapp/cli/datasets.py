@@ -21,6 +21,7 @@ from webapp.cli.data import (
     print_remarks,
 )
 from webapp.cli.output import AfterOutput, AsJson, Follow, Id, note, progress_bar, show, table
+from webapp.cli.projects import path
 from webapp.cli.session import everything, hub, patient
 from webapp.cli.teaching import Choices, Instruction, Schema, Teacher, teaching
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List, label, download and delete the datasets on the hub.", no_args_is_help=True)
 MaxCost = Annotated[float | None, typer.Option(help="Stop before it has cost more, at the teacher's prices.")]
+REQUESTS = "requests"
 ADVICE = {
     "unconfirmed": " Mend them, or add --accept-skipped to go on without them.",
     "unlabelled": " For an exam or a trial, run `roundhouse datasets label` on it first.",
@@ -37,13 +39,13 @@ ADVICE = {
 
 def require_readable(sources: list[str]) -> None:
     for source in sources:
-        if not source.startswith(("hf:", "dataset:")) and not Path(source).is_file():
+        if not source.startswith(("hf:", "dataset:")) and not (source == REQUESTS or Path(source).is_file()):
             raise Refusal(f"There is no file {source}.")
 
 
 def bring(client: "Client", source: str, prompts: bool = False, **how: Any) -> int:
-    """`source` is a file, hf:OWNER/NAME[:SPLIT] or dataset:ID. Returns the dataset's id once it is read.
-    With `prompts`, its rows may wait for a teacher."""
+    """`source` is a file, hf:OWNER/NAME[:SPLIT], dataset:ID or `requests`. Returns the dataset's id once it
+    is read. With `prompts`, its rows may wait for a teacher."""
     from rich.console import Console
 
     from nodeagent import transfers
@@ -54,7 +56,10 @@ def bring(client: "Client", source: str, prompts: bool = False, **how: Any) -> i
     name = Path(source).name
     how["mapping"] = how["mapping"] | {"prompts": prompts}
     with progress_bar() as update:
-        if source.startswith("hf:"):
+        route = "datasets"
+        if source == REQUESTS and how.get("project") and not Path(source).is_file():
+            route = f"{path(how['project'])}/requests/dataset"
+        elif source.startswith("hf:"):
             how["remote"] = name = source
         else:
             try:
@@ -65,7 +70,7 @@ def bring(client: "Client", source: str, prompts: bool = False, **how: Any) -> i
                 how["upload"] = transfers.upload(
                     client, file, name, lambda *n: update(f"Uploading {name}", *n)
                 )[0]
-        dataset = client.call("POST", "datasets", json=how)
+        dataset = client.call("POST", route, json=how)
         while dataset["state"] == "importing":
             update(f"Reading {name}", dataset["progress"], 1)
             time.sleep(0.2)

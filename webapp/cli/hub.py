@@ -160,7 +160,10 @@ def restore(
 
 def demo(
     port: Port = 8000,
-    exit_after: Annotated[bool, typer.Option("--exit", help="Stop when the round ends.")] = False,
+    exit_after: Annotated[bool, typer.Option("--exit", help="Stop when it has ended.")] = False,
+    loop: Annotated[
+        bool, typer.Option("--loop", help="Have the small model take over from a stand-in teacher.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a hub, join this computer, and train a small model on sample data."""
@@ -172,7 +175,7 @@ def demo(
     from webapp.server.serving import Serving
 
     serving = Serving("127.0.0.1", port)
-    serving.run(lambda: run.demonstrate(serving, exit_after, as_json))
+    serving.run(lambda: run.demonstrate(serving, exit_after, as_json, loop))
 
 
 def token(

@@ -17,6 +17,7 @@ from webapp.cli import (
     machines,
     ollama,
     projects,
+    requests,
     rounds,
     serving,  # noqa: F401  (it adds to `projects`)
     session,
@@ -47,7 +48,7 @@ for command in COMMANDS:
 app.command(
     add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
 )(hub.manage)
-for module in (data, datasets, endpoints, machines, rounds, projects):
+for module in (data, datasets, endpoints, machines, rounds, projects, requests):
     app.add_typer(module.app, name=module.__name__.rpartition(".")[2])
 
 

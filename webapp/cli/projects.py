@@ -43,7 +43,7 @@ def describe_verdict(verdict: dict[str, Any]) -> str:
             f"This exam can detect a gain of about {verdict['smallest_gain_text']}. "
             f"Rounds that have sat it: {verdict['rounds_sat']}."
         )
-    return "\n".join(lines)
+    return "\n".join(filter(None, [*lines, verdict.get("caution"), verdict.get("sat_on")]))
 
 
 @app.command("list")

@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from training.readers import Mapping
 
 Data = Annotated[
-    list[str] | None, typer.Option(metavar="FILE...", help="Files, hf:OWNER/NAME[:SPLIT], or dataset:ID.")
+    list[str] | None,
+    typer.Option(metavar="FILE...", help="Files, hf:OWNER/NAME[:SPLIT], dataset:ID, or requests."),
 ]
 MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # the files after the first
 ExamFile = Annotated[str, typer.Option("--exam", metavar="FILE", help="Rows that become the project's exam.")]
@@ -65,6 +66,8 @@ def bring_material(
     prompts: bool = False,
 ) -> dict[str, Any]:
     """Uploads the data and the exam, and returns the fields that name them."""
+    if exam == datasets.REQUESTS and not Path(exam).is_file():
+        raise Refusal("An exam of requests is drawn from those that came at random, so leave --exam out.")
     if more_data and not data:
         raise Refusal("Files to train on come after --data.")
     sources = [*(data or []), *(more_data or [])]

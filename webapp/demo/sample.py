@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+from collections.abc import Iterator
 
 SYSTEM = "Name the desk that should answer this passenger."
 PLACES = [
@@ -51,10 +52,8 @@ DESKS = {
 }
 
 
-def as_csv(rows_for_each_desk: int = 100) -> bytes:
-    chance, text = random.Random(0), io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["message", "desk"])
+def rows(rows_for_each_desk: int) -> Iterator[tuple[str, str]]:
+    chance = random.Random(0)
     for desk, phrases in DESKS.items():
         messages: dict[str, None] = {}
         while len(messages) < rows_for_each_desk:
@@ -63,5 +62,9 @@ def as_csv(rows_for_each_desk: int = 100) -> bytes:
                 **{name: chance.choice(each) for name, each in words.items()}
             )
             messages[chance.choice(OPENINGS) + phrase] = None
-        writer.writerows([message, desk] for message in messages)
+        yield from ((message, desk) for message in messages)
+
+
+def as_csv(rows_for_each_desk: int = 100) -> bytes:
+    csv.writer(text := io.StringIO()).writerows([("message", "desk"), *rows(rows_for_each_desk)])
     return text.getvalue().encode()

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch.nn import functional
 
 from nodeagent import resources
-from nodeagent.engine import devices
+from nodeagent.engine import arithmetic, devices
 from nodeagent.engine.decoding import attention, probe
 from nodeagent.engine.decoding.fast import FastDecoder
 from nodeagent.engine.decoding.plain import PlainDecoder
@@ -81,6 +80,7 @@ class Speakers:
             model = students.ready(
                 self.job, self.folder, self.revision, self.device, archive, question.method, precision
             )
+            arithmetic.install_for_few_tokens(model)
             loaded = Speaker(model, self._decoder(model))
         self.models[key] = loaded
         return loaded
@@ -144,7 +144,7 @@ class Light(torch.nn.Module):
         super().__init__()
         base, self.weight, self.bias = layer.base_layer, layer.base_layer.weight, layer.base_layer.bias
         self.base = base.forward
-        self.down = layer.lora_A["default"].weight.detach()
+        self.down = layer.lora_A["default"].weight.detach().T
         self.up = (layer.lora_B["default"].weight.detach() * layer.scaling["default"]).T.contiguous()
 
     @staticmethod
@@ -154,7 +154,7 @@ class Light(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         out = self.base(x)
-        return out.add_(functional.linear(x.to(self.down.dtype), self.down) @ self.up)
+        return out.add_((x if x.dtype == self.down.dtype else x.to(self.down.dtype)) @ self.down @ self.up)
 
 
 def install(layers: Layers) -> None:

@@ -115,7 +115,7 @@ class Pass:
         padded[self._row, :, :, self._column] = query
         mask = self._mask(window, group, torch.float32 if self.mixed else query.dtype)
         # With few queries to a row, copying the prefix for each would cost more than attending to it.
-        if cap or (prefix is not None and group * self.width < size):  # and no fused kernel has a soft cap
+        if cap or (prefix is not None and rows > 1 and group * self.width < size):  # no kernel has a soft cap
             out = attend_in_place(padded.flatten(2, 3), prefix, own, mask, scale, cap)
         elif self.mixed:
             with torch.autocast("cpu", enabled=False):  # joining the prefix to these widens it too

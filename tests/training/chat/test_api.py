@@ -23,11 +23,6 @@ ADDED = [{"name": "add", "arguments": {"a": "é"}}]
 
 
 @pytest.fixture
-def box(owner):
-    return Box(owner)
-
-
-@pytest.fixture
 def round(owner, box):
     return trained(owner, box, system="Name the colour.")
 

@@ -19,11 +19,6 @@ COLOURS_API = "projects/owner/colours"
 
 
 @pytest.fixture
-def box(owner):
-    return Box(owner)
-
-
-@pytest.fixture
 def live(owner, staff, box):
     return promoted(staff, box, trained(owner, box, system="Name the colour."))
 

@@ -30,7 +30,7 @@ PAGES = [
     (rule(*[FORBIDDEN] * 5), "sign-in/link/"),
     (SIGNED_IN, "account/ account/password/ machines/ datasets/ rounds/new/ trials/new/ notifications/"),
     (OWNER_ALONE, "notifications/<pk>/test/ notifications/<pk>/remove/"),
-    (SIGNED_IN, "endpoints/"),
+    (SIGNED_IN, "endpoints/ projects/serve/"),
     (OWNER_ALONE, "endpoints/<endpoint>/test/ endpoints/<endpoint>/remove/"),
     (SIGNED_IN, "launches/ launches/start/ platforms/ platforms/<service>/ platforms/<service>/forget/"),
     (STAFF, "invitations/ invitations/<pk>/revoke/ public-url/"),
@@ -46,7 +46,8 @@ PAGES = [
         datasets/<pk>/labelling/ sittings/<pk>/choose/<other>/
         projects/<pk>/ projects/<pk>/exam/ projects/<pk>/playground/ trials/<pk>/ sittings/<pk>/
         projects/<pk>/serving/ projects/<pk>/serving/stop/ projects/<pk>/shape/ projects/<pk>/tokens/
-        app-tokens/<pk>/revoke/
+        app-tokens/<pk>/revoke/ projects/<pk>/route/ projects/<pk>/schedule/ projects/<pk>/requests/
+        projects/<pk>/requests/change/ requests/<pk>/
         rounds/<pk>/ rounds/<pk>/promotion/ rounds/<pk>/card.md rounds/<pk>/<action>/ exports/<pk>/remove/
         """,
     ),
@@ -76,7 +77,10 @@ API = [
         datasets/<pk>/left-out datasets/<pk>/label datasets/<pk>/stop datasets/<pk>/resume
         projects/<owner>/<name> projects/<owner>/<name>/live projects/<owner>/<name>/refresh-exam
         projects/<owner>/<name>/scorer projects/<owner>/<name>/serving projects/<owner>/<name>/shape
-        projects/<owner>/<name>/tokens app-tokens/<pk>
+        projects/<owner>/<name>/tokens app-tokens/<pk> projects/<owner>/<name>/schedule
+        projects/<owner>/<name>/requests projects/<owner>/<name>/requests/delete requests/<pk>/feedback
+        projects/<owner>/<name>/requests/accept projects/<owner>/<name>/requests/reject
+        projects/<owner>/<name>/requests/dataset
         trials/<pk> trials/<pk>/train trials/<pk>/cancel sittings/<pk> sittings/<pk>/answers
         rounds/<pk> rounds/<pk>/stop rounds/<pk>/cancel rounds/<pk>/resume rounds/<pk>/widen
         rounds/<pk>/examine rounds/<pk>/log rounds/<pk>/log.txt rounds/<pk>/chart rounds/<pk>/gate
@@ -87,7 +91,7 @@ API = [
 ]
 OPENAI = [
     (SIGNED_IN, "models"),
-    (OWNER_AND_STAFF, "chat/completions models/<name>"),
+    (OWNER_AND_STAFF, "chat/completions models/<name> feedback"),
     (rule(OUT, OUT, ABSENT, ABSENT, ABSENT), "<name>"),
 ]
 ROUTES = (
@@ -104,6 +108,7 @@ MODEL = f"owner/{PROJECT}:bare"
 ADDRESSES = {"v1/models/<name>": f"/v1/models/{MODEL}"}
 BODIES = {
     "v1/chat/completions": {"model": MODEL, "messages": [{"role": "user", "content": "hello"}]},
+    "v1/feedback": {"id": "first", "good": True},
     "api/v1/trials/<pk>/train": {"steps": 1},
     "api/v1/projects/<owner>/<name>/tokens": {"name": "app"},
 }

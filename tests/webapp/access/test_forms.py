@@ -19,7 +19,7 @@ from tests.support.platforms import PUBLIC_URL
 from tests.support.routes import address, routes, undone
 from tests.support.stand_in import StandIn
 from training.asking import endpoints
-from training.models import AllowedService, Destination
+from training.models import AllowedService, Destination, KeptRequest
 from training.notifications import destinations
 from webapp.accounts import first_account, invitations
 from webapp.accounts.models import Hub, Submission
@@ -37,6 +37,7 @@ TYPED = {
     "username": "newcomer",
     "address": "tgram://",
     "judge": STUDENT,
+    "correction": "red",
 }
 TYPED_AT = {
     "/sign-in/": {"username": "owner"},
@@ -61,6 +62,8 @@ def faults_of(press, cookies):
     typed = {name: TYPED[name] for name in press.fields & TYPED.keys()} | TYPED_AT.get(press.action, {})
     if press.action.endswith("/label/"):
         typed["teacher"] = STUDENT
+    if "/requests/change/" in press.action:
+        typed["ticked"] = KeptRequest.objects.first().pk
     if "prompt_column" in press.fields:
         typed |= dict(zip(("prompt_column", "answer_column"), COLUMNS, strict=True))
 
@@ -124,6 +127,7 @@ def more_states(owner, ids):
         *(f"/datasets/{pk}/" for pk in (ids["unmapped"], ids["sample"], labelling["id"])),
         f"/datasets/{ids['prompts']}/label/",
         spare.machine.get_absolute_url(),
+        f"/projects/{ids['projects']}/requests/?show=waiting",
         *(f"/rounds/{pk}/{page}" for pk in rounds for page in ("", "promotion/")),
     ]
 

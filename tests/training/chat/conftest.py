@@ -1,0 +1,26 @@
+from contextlib import closing
+
+import pytest
+
+from tests.support.chat_service import ChatService
+from tests.support.chatting import Box, Project
+from tests.support.teaching import add_endpoint
+from training.chat import teacher as passing
+
+
+@pytest.fixture
+def box(owner):
+    return Box(owner)
+
+
+@pytest.fixture
+def teacher(owner, monkeypatch):
+    monkeypatch.setattr(passing, "FIRST_PAUSE", 0)
+    with closing(ChatService()) as service:
+        add_endpoint(owner, service)
+        yield service
+
+
+@pytest.fixture
+def project(owner, teacher):
+    return Project(owner)

@@ -1,0 +1,176 @@
+"""Makes a dataset of a project's requests. It also has the rows of the one before, whose requests may have
+expired."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from machines import wake
+from machines.chores import chore
+from machines.files import quota, store
+from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.rows import Example, Message, dump_line
+from training.datasets.importing import give_up
+from training.models import Dataset, KeptRequest, Project
+from training.models.datasets import Form
+from training.readers import Report
+from training.readers.examples import fingerprint, key_of
+from training.readers.tally import Tally
+from training.requests.keeping import SLICE
+
+ACCEPTED = KeptRequest.Feedback.ACCEPTED
+LABELLED = ~Q(teacher_answer="") | Q(feedback=ACCEPTED)
+TEACHER, PERSON = 1, 2  # whose word outranks whose
+
+
+@transaction.atomic
+def begin(project: Project) -> Dataset:
+    """While nothing has changed, it is the last one again."""
+    Project.objects.lock(project.pk)
+    last = project.datasets.exclude(state=Dataset.State.FAILED).first()
+    changed = project.requests.filter(fresh=True).exists() or project.forgotten.exists()
+    if last and (last.state == Dataset.State.IMPORTING or not changed):
+        return last
+    if not (last or project.requests.filter(LABELLED).exists()):
+        raise Refusal(
+            f"{project.name} has kept no request with a teacher's answer or a person's feedback. "
+            "Serve it with a teacher, and keep requests (--keep-days).",
+            409,
+        )
+    name = f"Requests to {project.name}, {timezone.localtime():%Y-%m-%d %H:%M}"
+    fill.soon(dataset := Dataset.objects.create(owner=project.owner, name=name, requests_of=project))
+    wake.owner(project.owner_id)
+    return dataset
+
+
+def label_of(request: KeptRequest) -> tuple[int, Message | None]:
+    """With no turn, a person has said that the answers are wrong, and not what is right."""
+    if request.feedback != ACCEPTED:
+        return TEACHER, request.teacher_turn
+    if request.correction or request.good:
+        return PERSON, request.corrected_turn or request.given_turn
+    return (PERSON, None) if request.by_teacher or request.agrees else (TEACHER, request.teacher_turn)
+
+
+@dataclass(slots=True)
+class Choice:
+    """Of the requests that ask the same, the one that gives the row."""
+
+    weight: int = 0
+    pk: int = 0
+    drawn: bool = False
+
+
+class Maker:
+    def __init__(self, dataset: Dataset) -> None:
+        project = dataset.requests_of
+        assert project
+        self.dataset, self.project, self.tally = dataset, project, Tally()
+        self.earlier = project.datasets.filter(state=Dataset.State.READY).first()
+        self.forgotten = dict(project.forgotten.values_list("key", "pk"))
+        self.chosen: dict[str, Choice] = {}
+        self.read: list[int] = []
+        self.form = self.earlier.form if self.earlier else Form()
+
+    def labelled(self) -> Iterator[KeptRequest]:
+        """A slice at a time, so that no cursor stays open while requests arrive."""
+        rows, last = self.project.requests.filter(LABELLED).order_by("pk"), 0
+        while some := list(rows.filter(pk__gt=last)[:SLICE]):
+            yield from some
+            last = some[-1].pk
+
+    def choose(self) -> None:
+        systems, schemas = Counter[str](), set(self.form.schemas)
+        for request in self.labelled():
+            self.read.append(request.pk)
+            weight, turn = label_of(request)
+            if request.has_secret or not (turn or weight == PERSON):
+                continue
+            choice = self.chosen.setdefault(request.key, Choice())
+            choice.drawn |= request.drawn
+            if weight >= choice.weight:
+                choice.weight, choice.pk = weight, request.pk
+            systems[request.system] += request.token is not None or request.by_teacher
+            schemas.add(request.schema)
+        # The first dataset decides, so that all of a project's rows and its exam have one form.
+        constant = next(iter(+systems)) if len(+systems) == 1 else ""
+        self.form = Form(
+            left_out=self.form.left_out if self.earlier else constant, schemas=sorted(schemas)[:1000]
+        )
+
+    def old_rows(self) -> Iterator[Example]:
+        for row in self.earlier.rows() if self.earlier else ():
+            weight, new = TEACHER if "by" in row else PERSON, self.chosen.get(row["request"])
+            if row["request"] in self.forgotten:
+                continue
+            if new and new.weight >= weight:
+                new.drawn |= "unexamined" not in row
+            else:
+                self.chosen.pop(row["request"], None)
+                yield row
+
+    def new_rows(self) -> Iterator[Example]:
+        for request in self.labelled():
+            choice, (weight, turn) = self.chosen.get(request.key), label_of(request)
+            if choice and choice.pk == request.pk and turn:
+                row = example(request, turn, self.form)
+                row |= {"by": request.teacher} if weight == TEACHER else {}
+                yield row if choice.drawn else row | {"unexamined": True}
+
+    def lines(self) -> Iterator[bytes]:
+        for line, row in enumerate(chain(self.old_rows(), self.new_rows()), 1):
+            row["line"] = line
+            self.tally.keep(row)
+            yield dump_line(row)
+
+
+def example(request: KeptRequest, answer: Message, form: Form) -> Example:
+    """Earlier answers are only context: they may be the adapter's own. A conversation's first question is its
+    group, so all its turns are on one side."""
+    question = request.question
+    turns = question.pop("messages")[bool(form.left_out) and request.system == form.left_out :]
+    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+    opening = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
+    row: Example = {"messages": [*context, answer], "key": key_of(turns), "group": fingerprint(opening)}
+    return row | {"request": request.key} | ({"tools": question["tools"]} if question else {})
+
+
+@chore(
+    lambda: Dataset.objects.filter(state=Dataset.State.IMPORTING).exclude(requests_of=None), give_up=give_up
+)
+def fill(dataset: Dataset) -> None:
+    maker = Maker(dataset)
+    maker.choose()
+    waiting = Dataset.objects.filter(pk=dataset.pk)
+    try:
+        quota.require(dataset.owner_id, maker.project.serving.kept_bytes // 2)
+        file = store.save(dataset.owner_id, "dataset.jsonl", maker.lines())
+        maker.tally.fill(report := Report(container="Requests", shape="conversations", kind="chat"))
+        if not report.kept:
+            store.release([file])
+            raise Refusal("No kept request has an answer to learn from. Those with a secret are left out.")
+    except Refusal as refusal:
+        waiting.update(state=Dataset.State.FAILED, reason=str(refusal))
+    else:
+        if maker.form.left_out:
+            report.notes.append("The system prompt that the requests share is left out, here and in serving.")
+        with transaction.atomic():
+            ready = {"state": Dataset.State.READY, "progress": 1, "report": report.model_dump()}
+            if not waiting.update(file=file, form=maker.form, **ready):
+                store.release([file])
+                return
+            maker.project.forgotten.filter(pk__lte=max(maker.forgotten.values(), default=0)).delete()
+        note_taken(dataset, iter(maker.read))
+    wake.owner(dataset.owner_id)
+
+
+def note_taken(dataset: Dataset, ids: Iterator[int]) -> None:
+    while some := list(islice(ids, SLICE)):
+        taken = KeptRequest.objects.filter(pk__in=some)
+        taken.filter(dataset=None, has_secret=False).update(dataset=dataset.pk)
+        taken.filter(fresh=True).update(fresh=False)
