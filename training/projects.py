@@ -1,8 +1,8 @@
 """Finds projects by their names, and makes new ones."""
 
 import re
-from typing import Any
 
+from django.db.models import QuerySet
 from django.http import Http404
 
 from nodeagent.protocol.errors import Refusal
@@ -12,10 +12,14 @@ from webapp.accounts.models import User
 NAME = re.compile(r"\w[\w.-]{0,59}")
 
 
-def lookup(user: User, name: str, among: Any = Project.objects) -> Project | None:
+def named(user: User, name: str) -> QuerySet[Project]:
     """`name` is OWNER/NAME, or NAME for one's own."""
     owner, _, own_name = name.rpartition("/")
-    return among.visible_to(user).filter(owner__username=owner or user.username, name=own_name).first()
+    return Project.objects.visible_to(user).filter(owner__username=owner or user.username, name=own_name)
+
+
+def lookup(user: User, name: str) -> Project | None:
+    return named(user, name).first()
 
 
 def find(user: User, name: str) -> Project:

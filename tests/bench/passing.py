@@ -73,7 +73,8 @@ def tab(hub):
 
 if __name__ == "__main__":
     with closing(ChatService()) as service, running_hub() as hub:
-        token = Loop(hub.sign_up("ada", "--staff"), service).token
+        hub.shell(f"from training.models import *; AllowedService(address={service.address!r}).save()")
+        token = Loop(hub, service).token
         added(hub, service, token)
         load(hub, service, token)
         tab(hub)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from django.core.cache import cache
 from django.db import transaction
+from django.db.models import QuerySet
 from redis import RedisError
 
 from nodeagent.protocol.errors import Refusal
-from training import projects
-from training.chat import names
+from training.chat import names, repeated
 from training.models import AppToken, Project
 from training.options import NewAppToken
 from webapp.accounts import secrets
@@ -43,7 +43,7 @@ class Caller:
         if name in (own.name, str(own)):
             if colon:
                 raise Refusal(f"An app's token can ask only what is live, as {own.name}.", 403)
-        elif not model.isprintable() or projects.lookup(self.user, name):
+        elif not model.isprintable() or names.lookup(self.user, name):
             raise names.NoSuchModel(f"This token can chat only with {own.name}.")
         return own
 
@@ -58,8 +58,12 @@ def mint(project: Project, new: NewAppToken) -> tuple[AppToken, str]:
 
 
 def use(secret: str) -> Caller | None:
-    tokens = AppToken.objects.filter(digest=secrets.digest(secret), project__owner__is_active=True)
-    if not (token := tokens.select_related(*(f"project__{each}" for each in names.RELATED)).first()):
+    def query() -> QuerySet[AppToken]:
+        tokens = AppToken.objects.filter(digest=digest, project__owner__is_active=True)
+        return tokens.select_related(*(f"project__{each}" for each in names.RELATED))
+
+    digest = secrets.digest(secret)
+    if not (token := next(iter(repeated.fetch(("app", digest), query)), None)):
         return None
     token.note_use()
     count(token, time.time())

@@ -1,8 +1,11 @@
 """Finds the chat job that a question goes to, or says what it waits for."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from machines.jobs import kinds, transitions
@@ -10,7 +13,7 @@ from machines.models import Attempt, Job
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Activity, Phase
-from training.chat import jobs, replicas
+from training.chat import jobs, repeated, replicas
 from training.chat.names import ChatModel
 from training.models import Replica
 from webapp.accounts.models import User
@@ -56,24 +59,21 @@ class Wait:
     status: str
 
 
+def attempts_of(owner_id: int) -> QuerySet[Any, Any]:
+    live = Attempt.objects.filter(
+        state=Attempt.State.LIVE, job__kind=jobs.KIND, job__owner=owner_id, job__stop_cause=""
+    )
+    of_job = ["job", "job__spec", "job__latest", "job__replicas__project"]
+    of_machine = ["machine__connection", "machine__name", "machine__owner"]
+    return live.order_by("pk").values("pk", "events_count", "expires_at", *of_job, *of_machine)
+
+
 def ready(wish: Wish) -> Target | None:
     """In one query. Replicas share the load, and one that has loaded goes before one that is loading."""
     round = wish.model.round
     project, student = round.project, jobs.loads(jobs.spec_of(round).model_dump())
-    live = Attempt.objects.filter(
-        state=Attempt.State.LIVE, job__kind=jobs.KIND, job__owner=project.owner_id, job__stop_cause=""
-    )
-    columns = [
-        "pk",
-        "job",
-        "job__spec",
-        "job__latest",
-        "job__replicas__project",
-        "events_count",
-        "expires_at",
-    ]
     found = []
-    for row in live.order_by().values(*columns, "machine__connection", "machine__name", "machine__owner"):
+    for row in repeated.fetch(("chats", project.owner_id), partial(attempts_of, project.owner_id)):
         is_replica, connection = row["job__replicas__project"] == project.pk, row["machine__connection"]
         allowed = is_replica or not (
             wish.model.served or (wish.private and row["machine__owner"] != project.owner_id)

@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 
 from nodeagent.protocol.errors import Refusal
 from training import projects
+from training.chat import repeated
 from training.exams.sittings import live_round
 from training.models import Project, Round
 from webapp.accounts.models import User
@@ -45,13 +46,14 @@ def project_name(project: Project, user: User) -> str:
     return project.name if project.owner_id == user.pk else str(project)
 
 
-def for_chat() -> QuerySet[Project]:
-    return Project.objects.select_related(*RELATED)
+def lookup(user: User, name: str) -> Project | None:
+    key = "project", user.pk, user.username, user.is_staff, name
+    return next(iter(repeated.fetch(key, lambda: projects.named(user, name).select_related(*RELATED))), None)
 
 
 def project_of(user: User, name: str) -> Project:
     of_project = name.partition(":")[0]
-    if not (name.isprintable() and (project := projects.lookup(user, of_project, for_chat()))):
+    if not (name.isprintable() and (project := lookup(user, of_project))):
         raise NoSuchModel(f"There is no project {of_project}.")
     return project
 
@@ -64,7 +66,9 @@ def live(project: Project) -> ChatModel:
 
 
 def anew(model: ChatModel) -> ChatModel:
-    return live(for_chat().get(pk=model.round.project_id)) if model.live else model
+    return (
+        live(Project.objects.select_related(*RELATED).get(pk=model.round.project_id)) if model.live else model
+    )
 
 
 def find(project: Project, name: str) -> ChatModel:

@@ -97,7 +97,7 @@ def standing(serving: Serving) -> str:
     if serving.usable_threshold is None:
         return f"The teacher answers for now. {found.problem or 'The threshold is being worked out.'}"
     return (
-        f"The adapter answers when its confidence is {found.value:g} or more. Of {found.rows:,} exam rows, it "
-        f"would answer {units.percent(found.answered)}, and be wrong on {units.percent(found.wrong)} of all. "
-        f"It was wrong in {watch.wrong:,} of {watch.checks:,} random checks since."
+        f"The adapter answers when its confidence is {found.value:g} or more. Of {found.rows:,} exam rows, "
+        f"it would answer {units.percent(found.answered)}, and be wrong on {units.percent(found.wrong)} of "
+        f"all. It was wrong in {watch.wrong:,} of {watch.checks:,} random checks since."
     )
