@@ -7,10 +7,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from django.conf import settings
+from django.core.exceptions import DisallowedHost
 from django.core.handlers.asgi import ASGIHandler, ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
 
+from nodeagent.protocol.errors import Refusal
 from training.web import chat_views
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class Direct:
 
     async def __call__(self, scope: dict[str, Any], receive: Channel, send: Channel) -> None:
         has_token = any(name == b"authorization" for name, _ in scope["headers"])
-        if not (scope["path"] == PATH and has_token and "*" in settings.ALLOWED_HOSTS):
+        if not (scope["path"] == PATH and has_token):
             await self.django(scope, receive, send)
             return
         body, more = io.BytesIO(), True  # the server has bounded its size
@@ -49,7 +50,10 @@ class Direct:
     async def respond(self, request: ASGIRequest, send: Channel) -> None:
         response: HttpResponseBase
         try:
+            request.get_host()
             response = await chat_views.complete(request)
+        except DisallowedHost:
+            response = chat_views.refused(Refusal("The hub does not answer under this host name."))
         except Exception:
             logger.exception("A chat request failed.")
             details = {"message": "The hub failed, and its log says why.", "type": "server_error"}

@@ -51,6 +51,10 @@ def main() -> None:
         job = Job(JobFolder(arguments.path))
         if job.work in LEARNING and job.task.device == "cpu":
             allocator.restart_tuned()
+        if job.work == "chat":
+            # Its threads wait for each other thousands of times a second. Beside other work, spinning for as
+            # long as they do by default takes the core from the thread that they are waiting for.
+            os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: job.interrupt("signal"))
         libraries.hide_unwanted(job.task.spec)

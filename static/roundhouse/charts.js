@@ -64,6 +64,7 @@ export function drawMoments({ ctx, chartArea: area, scales }, moments) {
   ctx.save();
   ctx.strokeStyle = ctx.fillStyle = colour("quiet");
   ctx.font = `11px ${Chart.defaults.font.family}`;
+  ctx.lineWidth = 1;
   ctx.setLineDash([4, 4]);
   moments.forEach(([place, name], index) => {
     const x = scales.x.getPixelForValue(place);

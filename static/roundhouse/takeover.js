@@ -35,10 +35,11 @@ chart.options.scales.money = {
 function draw() {
   data = JSON.parse(document.getElementById("takeover-data").textContent);
   const points = data.points.map((point) => ({ ...point, x: Date.parse(point.at) }));
-  const known = (name) => points.filter((point) => point[name] !== null).map((point) => ({ x: point.x, y: point[name] }));
+  // A period without requests is a gap, or the line would seem to rise through it.
+  const known = (name) => (data.total[name] === null ? [] : points.map((point) => ({ x: point.x, y: point[name] })));
   const summed = (name, sum = 0) => (data.total[name] ? points.map((point) => ({ x: point.x, y: (sum += point[name]) })) : []);
   const bound = data.bound ? [points[0], points.at(-1)].map(({ x }) => ({ x, y: data.bound })) : [];
-  const [shares, amounts] = [{ clip: false, pointRadius: points.length > 60 ? 0 : 3 }, { yAxisID: "money", borderWidth: 1.5 }];
+  const [shares, amounts] = [{ clip: false, pointRadius: points.length > 60 ? 1.5 : 3 }, { yAxisID: "money", borderWidth: 1.5 }];
   show(chart, [
     series("Answered by the adapter", known("adapter_share"), "accent", { ...shares, borderWidth: 3 }),
     series("Checked error", known("checked_error"), "bad", shares),

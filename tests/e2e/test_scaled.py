@@ -12,11 +12,13 @@ import pytest
 from botocore.exceptions import ReadTimeoutError
 from django.core.files.storage import default_storage
 from django.utils import timezone
+from openai import OpenAI
 from playwright.sync_api import expect
 
 from machines.files import retention, store
 from machines.models import StoredFile
 from machines.outages import StorageAway
+from tests.e2e.test_chat import settle
 from tests.support.long_round import LongRound, write_data
 from tests.support.processes import Hub, wait_for
 from tests.support.services import S3, Postgres, Redis, ScaledHub
@@ -176,6 +178,18 @@ def test_a_round_outlives_a_fault_in_every_part(scaled, tiny_student, unbroken, 
     assert page.evaluate("window.neverReloaded")
     assert round.weights() == unbroken
     assert health(hub, "web-2").status_code == 200
+
+    # The machines are on web-2 by now, so these answers cross Redis.
+    def chat(name, **how):
+        client = OpenAI(base_url=f"{hub.url_of(name)}/v1", api_key=hub.token)
+        model, messages = f"{round.now()['project']}:{round.id}-bare", [{"role": "user", "content": "hi"}]
+        return client.chat.completions.create(model=model, messages=messages, max_tokens=200, **how)
+
+    settle(hub)
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chat("web-1", stream=True))
+    assert (
+        streamed == chat("web-1").choices[0].message.content == chat("web-2").choices[0].message.content != ""
+    )
 
     # A backup holds every file, with its hash, and moves the hub into a folder.
     files = hub.json("backup", "hub.tar")["files"]

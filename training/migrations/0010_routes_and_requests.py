@@ -172,6 +172,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("key", models.CharField(max_length=16)),
+                ("dataset", models.BigIntegerField()),
                 (
                     "project",
                     models.ForeignKey(

@@ -107,6 +107,7 @@ class Forgotten(models.Model):
 
     project = models.ForeignKey(Project, models.CASCADE, related_name="forgotten")
     key = models.CharField(max_length=16)
+    dataset = models.BigIntegerField()  # the project's newest at the time
 
     def __str__(self) -> str:
         return self.key

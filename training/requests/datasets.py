@@ -33,8 +33,7 @@ def begin(project: Project) -> Dataset:
     """While nothing has changed, it is the last one again."""
     Project.objects.lock(project.pk)
     last = project.datasets.exclude(state=Dataset.State.FAILED).first()
-    changed = project.requests.filter(fresh=True).exists() or project.forgotten.exists()
-    if last and (last.state == Dataset.State.IMPORTING or not changed):
+    if last and (last.state == Dataset.State.IMPORTING or not has_changed(project, last)):
         return last
     if not (last or project.requests.filter(LABELLED).exists()):
         raise Refusal(
@@ -46,6 +45,12 @@ def begin(project: Project) -> Dataset:
     fill.soon(dataset := Dataset.objects.create(owner=project.owner, name=name, requests_of=project))
     wake.owner(project.owner_id)
     return dataset
+
+
+def has_changed(project: Project, last: Dataset) -> bool:
+    """A later dataset may have been deleted."""
+    lacking = project.requests.filter(Q(fresh=True) | Q(dataset__gt=last.pk))
+    return lacking.exists() or project.forgotten.filter(dataset__gte=last.pk).exists()
 
 
 def label_of(request: KeptRequest) -> tuple[int, Message | None]:
@@ -72,7 +77,8 @@ class Maker:
         assert project
         self.dataset, self.project, self.tally = dataset, project, Tally()
         self.earlier = project.datasets.filter(state=Dataset.State.READY).first()
-        self.forgotten = dict(project.forgotten.values_list("key", "pk"))
+        since = project.forgotten.filter(dataset__gte=self.earlier.pk if self.earlier else 0)
+        self.forgotten = set(since.values_list("key", flat=True))
         self.chosen: dict[str, Choice] = {}
         self.read: list[int] = []
         self.form = self.earlier.form if self.earlier else Form()
@@ -159,13 +165,11 @@ def fill(dataset: Dataset) -> None:
     else:
         if maker.form.left_out:
             report.notes.append("The system prompt that the requests share is left out, here and in serving.")
-        with transaction.atomic():
-            ready = {"state": Dataset.State.READY, "progress": 1, "report": report.model_dump()}
-            if not waiting.update(file=file, form=maker.form, **ready):
-                store.release([file])
-                return
-            maker.project.forgotten.filter(pk__lte=max(maker.forgotten.values(), default=0)).delete()
-        note_taken(dataset, iter(maker.read))
+        ready = {"state": Dataset.State.READY, "progress": 1, "report": report.model_dump()}
+        if waiting.update(file=file, form=maker.form, **ready):
+            note_taken(dataset, iter(maker.read))
+        else:
+            store.release([file])
     wake.owner(dataset.owner_id)
 
 

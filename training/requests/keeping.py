@@ -180,7 +180,10 @@ def delete(project: Project, chosen: QuerySet[KeptRequest]) -> tuple[int, list[D
         with transaction.atomic():
             Project.objects.lock(project.pk)
             taken = KeptRequest.objects.filter(pk__in=ids).exclude(dataset=None).values_list("key", flat=True)
-            Forgotten.objects.bulk_create(Forgotten(project=project, key=key) for key in set(taken))
+            newest = project.datasets.values_list("pk", flat=True).first() or 0
+            Forgotten.objects.bulk_create(
+                Forgotten(project=project, key=key, dataset=newest) for key in set(taken)
+            )
             count += drop(project.pk, ids)
     return count, list(project.datasets.filter(pk__gte=first)) if first else []
 

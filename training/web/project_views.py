@@ -79,13 +79,16 @@ def takeover(project: Project) -> dict[str, Any]:
     periods, now = traffic.history(project.pk, timezone.now()), serving.of(project)
     if not (total := traffic.total(periods))["teacher"]:
         return {}
+    ends = [*(start for start, _ in periods[1:]), timezone.now()]  # so that a promotion precedes its effect
     promotions = project.promotions.filter(at__gte=periods[0][0])[:PAGE_ROWS]
     return {
         "total": traffic.summary(total),
         "standing": thresholds.standing(now),
         "drifted": bool(now.drift),
         "bound": now.max_error if total["checked"] or now.route == now.Route.SURE else None,
-        "points": [{"at": at} | traffic.summary(counts) for at, counts in periods],
+        "points": [
+            {"at": at} | traffic.summary(counts) for at, (_, counts) in zip(ends, periods, strict=True)
+        ],
         "promotions": [{"at": each.at, "round": each.round_id} for each in promotions],
     }
 

@@ -34,6 +34,7 @@ class AnswerOut(Schema):
     reasoning: str  # its beginning
     calls: list[Call]
     stopped: bool
+    confidence: float | None = Field(description="The probability that the model gave to its answer.")
     mark: float | None
     reason: str  # a judge's, for the mark
 
@@ -135,6 +136,7 @@ def list_answers(request: SignedIn, pk: int) -> list[AnswerOut]:
             reasoning=answer.reasoning,
             calls=Said.of(answer).calls,
             stopped=answer.stopped,
+            confidence=answer.confidence,
             mark=mark,
             reason=reason,
         )

@@ -9,7 +9,7 @@ from django.utils import timezone
 from machines import chores
 from tests.support.chat_service import completion
 from tests.support.chatting import item, promoted, trained
-from training.models import KeptRequest, Serving
+from training.models import Dataset, KeptRequest, Serving
 from training.requests import finding, keeping
 from training.requests.masking import masked
 from webapp.accounts.models import User
@@ -168,6 +168,11 @@ def test_deleting_names_the_datasets_that_still_hold_it_and_later_ones_leave_it_
     assert project.api("POST", "requests/delete", {"ids": [oldest]}) == {"deleted": 1, "datasets": [first.pk]}
     assert set(answers(project.dataset())) == {item(1), item(2)} and item(0) in answers(first)
     assert_counted()
+    project.fill(1, start=4)
+    for _ in range(2):  # also when the datasets between are deleted
+        latest = project.dataset()
+        assert set(answers(latest)) == {item(1), item(2), item(4)}
+        Dataset.objects.filter(pk__gt=first.pk, pk__lte=latest.pk).delete()
 
 
 def test_a_search_reads_a_stretch_at_a_time(owner, project, monkeypatch):
