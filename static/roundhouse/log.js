@@ -1,4 +1,5 @@
 // A round's log: it follows the newest line, searches on the hub, and fetches earlier lines when asked.
+import { read } from "./socket.js";
 
 const MOST_LINES = 5000;
 const clock = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
@@ -23,15 +24,15 @@ export class Log {
     };
   }
 
-  async fetch(before) {
-    return (await fetch(`${this.url}?${new URLSearchParams({ before, search: this.search })}`)).json();
+  fetch(before) {
+    return read(`${this.url}?${new URLSearchParams({ before, search: this.search })}`, "json");
   }
 
   async load(search) {
     const load = ++this.loads;
     this.search = search;
     this.held ??= [];
-    const page = await this.fetch("").catch(() => null);
+    const page = await this.fetch("");
     if (load !== this.loads) return;
     const { held } = this;
     this.held = null;
@@ -58,6 +59,7 @@ export class Log {
 
   async showEarlier() {
     const page = await this.fetch(this.earlierCursor);
+    if (!page) return;
     const fromEnd = this.log.scrollHeight - this.log.scrollTop;
     this.lines.prepend(...this.rows(page.lines));
     this.noteEarlier(page);

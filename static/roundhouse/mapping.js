@@ -1,4 +1,5 @@
 // Shows the first rows as they would be with the form's choices, and offers the columns that those give.
+import { read } from "./socket.js";
 
 let newest = 0;
 
@@ -6,8 +7,8 @@ async function preview(form) {
   const asked = ++newest;
   const choices = new URLSearchParams(new FormData(form));
   choices.delete("csrfmiddlewaretoken");
-  const html = await (await fetch(`${form.dataset.preview}?${choices}`)).text();
-  if (asked !== newest) return;
+  const html = await read(`${form.dataset.preview}?${choices}`, "text");
+  if (asked !== newest || html === null) return;
   form.querySelector("[data-preview-rows]").innerHTML = html;
   const columns = form.querySelector("[data-columns]");
   if (!columns) return;

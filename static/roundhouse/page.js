@@ -1,7 +1,7 @@
 // What every page does: Copy buttons, confirmations, and keeping the parts marked `data-live` up to date.
 
 import "./forms.js";
-import { listen, redraw, released } from "./socket.js";
+import { listen, read, redraw, released } from "./socket.js";
 
 addEventListener("click", async (event) => {
   const button = event.target.closest("button");
@@ -31,9 +31,9 @@ addEventListener("keydown", (event) => {
 
 async function refresh() {
   if (!document.querySelector("[data-live]")) return;
-  const response = await fetch(location.href);
-  if (!response.ok || response.redirected) return;
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const html = await read(location.href, "text");
+  if (!html) return;
+  const page = new DOMParser().parseFromString(html, "text/html");
   await released();
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);

@@ -1,6 +1,7 @@
 // The project page's two charts.
 
 import { STEP_AXIS, STEP_TOOLTIP, colour, makeChart, series, show, smoothed, xy } from "./charts.js";
+import { read } from "./socket.js";
 
 const PALETTE = ["accent", "second", "info", "#b05fc4", "#d1506b", "#8a9a2b"];
 let scores = {};
@@ -51,9 +52,11 @@ async function drawOverlay() {
   const datasets = boxes.map(async (box, index) => {
     const row = box.closest("tr").textContent; // it changes as the round goes on
     if (curves.get(box.value)?.row !== row) {
-      curves.set(box.value, { row, data: fetch(box.dataset.overlay).then((response) => response.json()) });
+      curves.set(box.value, { row, data: read(box.dataset.overlay, "json") });
     }
-    const { loss } = await curves.get(box.value).data;
+    const data = await curves.get(box.value).data;
+    if (!data) curves.delete(box.value); // so that the next redraw asks again
+    const loss = data?.loss ?? [];
     return series(`Round ${box.value}`, xy(smoothed(loss)), PALETTE[index % PALETTE.length]);
   });
   show(overlayChart, await Promise.all(datasets));

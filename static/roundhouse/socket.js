@@ -26,6 +26,10 @@ export function listen(path, { pause, ready = () => "", receive }) {
   connect();
 }
 
+// What is at an address, as "text" or "json". Null if the hub is away or refuses, or the reader is leaving the page.
+export const read = (address, kind) =>
+  fetch(address).then((response) => (response.ok && !response.redirected ? response[kind]() : null)).catch(() => null);
+
 const drawn = new WeakMap();
 
 // Replaces a part of the page, and keeps what the reader has opened, ticked, typed or focused in it.

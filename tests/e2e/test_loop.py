@@ -40,7 +40,14 @@ def test_an_adapter_takes_over_from_its_teacher_and_gives_back_when_it_is_wrong(
         page = new_page()
         name, value = hub.cookie().split("=")
         page.context.add_cookies([{"name": name, "value": value, "url": hub.url}])
-        page.goto(f"{hub.url}/projects/1/")
+        # A redraw that is cut off, as by leaving the page, must be no error.
+        page.route(
+            "**/*",
+            lambda route: route.abort() if route.request.resource_type == "fetch" else route.continue_(),
+        )
+        with page.expect_event("requestfailed", lambda request: request.url.endswith("/projects/1/")):
+            page.goto(f"{hub.url}/projects/1/")
+        page.unroute_all(behavior="ignoreErrors")
         expect(page.locator("#takeover")).to_contain_text("the teacher answers again")
         page.get_by_role("link", name="Requests").click()
         page.get_by_role("link", name="Review one by one").click()

@@ -58,7 +58,7 @@ def use_every_client(url, token):
 
 
 def test_no_request_fails_while_a_machine_trains_or_dies_or_the_adapter_changes(start_hub, student_with_room):
-    hub = start_hub(empty=True, lease=30)
+    hub = start_hub(empty=True, lease=60)
     hub.sign_up("ada", "--staff")
     nodes = {name: hub.join(name, slow=False) for name in ("one", "two")}
     old = train(hub, student_with_room, [{"messages": said("colour?", "red")}])

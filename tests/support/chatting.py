@@ -167,7 +167,7 @@ class Box(StandIn):
             self.switchboard.close()
 
     def go_silent(self):
-        self.machine.attempts.update(expires_at=F("expires_at") - timedelta(seconds=20))
+        self.machine.attempts.update(expires_at=F("expires_at") - timedelta(seconds=50))
 
 
 class Project:

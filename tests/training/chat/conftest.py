@@ -8,6 +8,12 @@ from tests.support.teaching import add_endpoint
 from training.chat import teacher as passing
 
 
+@pytest.fixture(autouse=True)
+def rare_heartbeats(settings):
+    """A stand-in beats only when a test has it, and must not seem silent on a slow computer."""
+    settings.HEARTBEAT_SECONDS = 15
+
+
 @pytest.fixture
 def box(owner):
     return Box(owner)
