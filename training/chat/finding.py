@@ -16,7 +16,6 @@ from nodeagent.protocol.events import Activity, Phase
 from training.chat import jobs, repeated, replicas
 from training.chat.names import ChatModel
 from training.models import Replica
-from webapp.accounts.models import User
 
 MOST_OPEN = 256
 BUSY = 32  # open questions, beyond which a teacher answers sooner
@@ -112,11 +111,8 @@ def find(wish: Wish, awaited: int = 0) -> Target | Wait:
 @transaction.atomic
 def coming(wish: Wish) -> Job:
     round = wish.model.round
-    User.objects.select_for_update(no_key=True).get(
-        pk=round.project.owner_id
-    )  # or two would start a job each
-    student, own = jobs.loads(jobs.spec_of(round).model_dump()), jobs.unfinished().filter(stop_cause="")
-    for job in own.filter(owner=round.project.owner_id):
+    student = jobs.loads(jobs.spec_of(round).model_dump())
+    for job in (each for each in jobs.lock_all(round.project.owner_id) if not each.stop_cause):
         attempt = job.attempts.select_related("machine").last()
         at_home = attempt.machine.owner_id == job.owner_id if attempt else job.needs.private
         if (

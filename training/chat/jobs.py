@@ -27,6 +27,7 @@ from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.specs import Student
 from training import job_terms, students
 from training.models import Round
+from webapp.accounts.models import User
 
 KIND = "chat"
 PRIORITY = -10  # a device that it has given up goes to the work that it gave way to
@@ -42,6 +43,13 @@ class NoMachine(Refusal):
 
 def unfinished() -> QuerySet[Job]:
     return Job.objects.filter(kind=KIND, state__in=Job.UNFINISHED)
+
+
+def lock_all(owner_id: int) -> list[Job]:
+    """Locks an owner, so that two do not start a job each, and their unfinished jobs. Those go in the order
+    in which a heartbeat takes them, since a machine may have several."""
+    User.objects.select_for_update(no_key=True).get(pk=owner_id)
+    return list(unfinished().filter(owner=owner_id).order_by("pk").select_for_update(no_key=True))
 
 
 def is_silent(expires_at: datetime) -> bool:
@@ -69,7 +77,7 @@ def needs_of(round: Round) -> Needs:
     )
 
 
-def start(round: Round, private: bool) -> Job:
+def start(round: Round, private: bool = False) -> Job:
     """For a model that nothing keeps loaded."""
     owner, needs = round.project.owner_id, needs_of(round)
     needs.yields, needs.private = True, private

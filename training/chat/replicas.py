@@ -18,7 +18,6 @@ from training.chat import jobs
 from training.exams.sittings import live_round
 from training.models import Project, Replica, Round, Serving
 from training.models.askings import digest
-from webapp.accounts.models import User
 
 LOOK, LOOK_WHEN_OFF = timedelta(seconds=15), timedelta(hours=1)
 REST, LONGEST_REST = timedelta(seconds=5), timedelta(minutes=5)
@@ -29,7 +28,7 @@ PARTING_SECONDS = 30
 @transaction.atomic
 def keep(project_id: int) -> None:
     """It may be called at any time, and changes nothing where all is well."""
-    User.objects.select_for_update(no_key=True, of=["self"]).filter(projects=project_id).first()
+    jobs.lock_all(Project.objects.values_list("owner", flat=True).get(pk=project_id))
     serving, now = Serving.objects.select_for_update(no_key=True).get(project=project_id), timezone.now()
     project = Project.objects.select_related("live__round__adapter", "owner").get(pk=project_id)
     round = live_round(project)

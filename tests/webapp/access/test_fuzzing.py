@@ -111,6 +111,7 @@ def test_no_request_gets_a_500(owner, staff, no_network):
 def test_no_chat_request_gets_a_500(owner, staff, no_network):
     """Its route is OpenAI's, and so not in the API's schema. The owner's one machine is busy."""
     fill(owner, staff)
+    owner.api("PUT", f"projects/owner/{PROJECT}/serving", {"on": False})
     schema = Request.model_json_schema(ref_template="#/components/schemas/{model}")
     post = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
     document = {"openapi": "3.1.0", "info": {"title": "", "version": ""}, "paths": {"/": {"post": post}}}
