@@ -86,8 +86,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def hub_db(transactional_db, caplog):
+def hub_db(transactional_db, caplog, monkeypatch):
     """Commits are real, so chores and placement run, at once. One that fails fails the test."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # as for the database: no test here cuts the power
     yield
     errors = [
         record

@@ -28,6 +28,7 @@ def agent(tmp_path, monkeypatch):
             devices=devices,
             thread=thread,
             computing=True,
+            beside=False,
             engine_running=True,
             troubled_since=None,
             follow=lambda assignment: None,

@@ -166,8 +166,9 @@ def test_several_answers_differ_and_follow_their_seed(jobs):
     assert one == other and len(set(one)) == 3
 
 
-def test_a_call_that_is_demanded_fits_its_tool(jobs):
-    chat, how = Chat(jobs), {"tools": TOOLS, "max_tokens": 250, "parallel_calls": False}
+def test_a_call_that_is_demanded_fits_its_tool(jobs, student):
+    chat = Chat(jobs, student(max_position_embeddings=1024))
+    how = {"tools": TOOLS, "max_tokens": 250, "parallel_calls": False}
     named, either = (chat.ask("?", must_call=name, **how) for name in ("take", ""))
     cut = chat.ask("?", must_call="", **how | {"max_tokens": 20})
     chat.finish()
