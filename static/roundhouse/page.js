@@ -11,8 +11,9 @@ addEventListener("click", async (event) => {
     getSelection().selectAllChildren(code);
     // The clipboard's API is missing on a plain http address in a local network.
     await (navigator.clipboard?.writeText(code.textContent) ?? document.execCommand("copy"));
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = "Copy"), 2000);
+    const say = (word) => ((document.getElementById(button.id) ?? button).textContent = word); // it may be redrawn
+    say("Copied");
+    setTimeout(say, 2000, "Copy");
   }
 });
 

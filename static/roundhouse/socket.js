@@ -32,16 +32,17 @@ export const read = (address, kind) =>
 
 const drawn = new WeakMap();
 
-// Replaces a part of the page, and keeps what the reader has opened, ticked, typed or focused in it.
+// Replaces a part of the page, and keeps what the reader has opened, ticked, typed, copied or focused in it.
 export function redraw(part, html) {
   if (drawn.get(part) === html) return;
   drawn.set(part, html);
   const focused = part.contains(document.activeElement) && document.activeElement.id;
-  const kept = [...part.querySelectorAll("details[id], input[id], select[id]")];
+  const kept = [...part.querySelectorAll("details[id], input[id], select[id], [data-copy][id]")];
   part.innerHTML = html;
   for (const old of kept) {
     const fresh = document.getElementById(old.id);
     for (const name of ["open", "checked", "value"]) if (fresh && name in old) fresh[name] = old[name];
+    if (fresh?.matches("[data-copy]")) fresh.textContent = old.textContent;
   }
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }

@@ -6,7 +6,7 @@ from nodeagent.outside import sender
 from tests.support.processes import Hub
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def real_hub(tmp_path_factory):
     with closing(Hub(tmp_path_factory.mktemp("outside"), lease=60).sign_up()) as hub:
         yield hub
