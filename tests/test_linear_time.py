@@ -13,11 +13,12 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from nodeagent.protocol import scorers
 from nodeagent.protocol.calls import split
 from nodeagent.protocol.specs import Answer
 from training.readers import names, secrets
 from training.readers.examples import fingerprint
-from training.scoring import figures, scorers
+from training.scoring import figures
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,10 @@ from django.apps import AppConfig
 WITH_CHORES = [
     "asking.jobs",
     "chat.serving",
+    "datasets.editing",
     "datasets.importing",
+    "exams.labels",
+    "exports.publishing",
     "exports.removal",
     "notifications.noticing",
     "requests.datasets",
@@ -13,6 +16,7 @@ WITH_CHORES = [
     "rounds.searching",
     "schedules",
     "trials",
+    "tunings",
 ]
 
 

@@ -52,7 +52,7 @@ class Material(Judging):
     system: Text | None = Field(None, max_length=200_000, description="The project's own, if left out.")
     exam: int | None = Field(None, description="A dataset that becomes the project's exam.")
     exam_rows: int | None = Field(None, ge=1, le=100_000)
-    scorer: Literal["", "exact", "json", "tool_call", "chrf", "bits", "loss", "judge"] = ""
+    scorer: Literal["", "exact", "json", "tool_call", "number", "chrf", "bits", "loss", "judge"] = ""
 
 
 class Teaching(BaseModel):
@@ -71,6 +71,11 @@ class NewLabelling(Teaching):
 
 class NewRound(Material, Teaching, Options):
     margin: float | None = Field(None, gt=0, lt=1, description="How far below the teacher is fine; 0.05.")
+    name: Name = Field("", max_length=100)
+    notes: Text = Field("", max_length=20_000)
+    config: Text = Field(
+        "", max_length=8_000_000, description="As `rounds config` prints it. Other fields outrank it."
+    )
     student: Name = ""
     revision: Name = Field("", max_length=64)
     parent: int | Literal["live"] | None = Field(None, description="The round whose adapter this continues.")
@@ -84,6 +89,33 @@ class NewTrial(Material):
         min_length=1, max_length=20, description="Students, `round:ID`, `live` or `endpoint:NAME`."
     )
     train_steps: int | None = Field(None, ge=1, le=100_000)
+    guard: Name = Field("", description="Sit this guard, and leave the project's exam as it is.")
+
+
+class NewGuard(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    dataset: int
+    scorer: Literal["", "exact", "json", "tool_call", "number", "chrf", "bits", "loss"] = ""
+
+
+class Naming(BaseModel):
+    """What is left out stays as it is."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name = Field("", max_length=100)
+    notes: Text = Field("", max_length=20_000)
+
+
+class Sharing(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    user: Name = Field(min_length=1)
+    role: Literal["viewer", "editor", "none"]
+    requests: bool | None = Field(
+        None, description="Whether they see those too. Unchanged if left out; at first, no."
+    )
 
 
 class NewEndpoint(BaseModel):

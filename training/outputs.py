@@ -58,7 +58,9 @@ def checked_answers(job: Job, rows: int, limit: int) -> list[Answer]:
     if sorted(answer.row for answer in answers) != list(range(rows)):
         raise Refusal(f"{ANSWERS} does not answer each of the exam's {rows:,} rows once.")
     for answer in answers:
-        if not (0 <= (answer.nats or 0) <= MOST_NATS and 0 <= answer.reference_tokens <= MOST_NATS):
+        if not all(
+            0 <= (n or 0) <= MOST_NATS for n in (answer.nats, answer.rejected_nats, answer.reference_tokens)
+        ):
             raise Refusal(f"The loss that it gives for row {answer.row + 1:,} is impossible.")
         if not all(calls.checked(call.name, call.arguments) for call in answer.calls or []):
             raise Refusal(f"A call that it gives for row {answer.row + 1:,} cannot be stored.")

@@ -29,8 +29,9 @@ def find(user: User, name: str) -> Project:
 
 
 def find_or_new(user: User, name: str) -> Project:
-    """A new project is not saved yet, so that a refused round leaves nothing behind."""
+    """To work in. A new project is not saved yet, so that a refused round leaves nothing behind."""
     if project := lookup(user, name):
+        project.access(user).require(edits=True)
         return project
     owner, _, own_name = name.rpartition("/")
     if owner not in ("", user.username):

@@ -54,6 +54,7 @@ def promote(
         raise Refusal("Overriding the gate needs a written reason.", field="reason")
     if not (round.adapter and store.is_whole(round.adapter)):
         raise Refusal(f"The hub's copy of the adapter of {round} is damaged.", 409)
+    exams = [round.present_exam, *round.present_guards]
     verdict = evidence.verdict_now(round, queue=not fingerprint)
     if fingerprint not in ("", verdict.fingerprint):
         raise Refusal("The evidence has changed since you looked. Look at it again.", 409)
@@ -61,9 +62,9 @@ def promote(
         later = " Try again when that has ended." if verdict.pending else ""
         raise Refusal(f"The gate refuses {round} ({verdict.verdict}). {verdict.objections}{later}", 409)
     with transaction.atomic():
-        project = Round.objects.locked(round).project
+        project = (locked := Round.objects.locked(round)).project
         require_unchanged(project, live_id(round.project))
-        if project.exam_id != round.project.exam_id:
+        if [locked.present_exam, *locked.present_guards] != exams:
             raise Refusal("The exam has changed meanwhile. Look at the evidence again.", 409)
         promotion = Promotion.objects.create(
             project=project,

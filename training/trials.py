@@ -1,6 +1,7 @@
 """Trials: several students sit a project's exam, bare or after the same short round."""
 
 from django.db import transaction
+from django.http import Http404
 
 from machines import wake
 from machines.chores import chore
@@ -10,7 +11,7 @@ from nodeagent.protocol.errors import Refusal, at_field
 from training import projects, students
 from training.asking import naming
 from training.datasets import lifecycle
-from training.exams import holdout, judging, sharing, sittings
+from training.exams import guards, holdout, indexing, judging, sharing, sittings
 from training.models import Dataset, Entry, Project, Round, Trial
 from training.models.askings import Brief, Model
 from training.models.endpoints import PREFIX
@@ -23,7 +24,12 @@ from webapp.accounts.models import User
 def create(user: User, new: NewTrial) -> Trial:
     project = projects.find_or_new(user, new.project)
     datasets, exam_source = creating.material(user, new)
-    if not (datasets or exam_source or project.exam):
+    lifecycle.require_for(user, project, [*datasets, exam_source])
+    if new.guard:
+        if datasets or exam_source or new.exam_rows or new.scorer or new.judge or new.train_steps:
+            raise Refusal("A trial on a guard takes no data, exam, scorer or short rounds.", field="guard")
+        guards.find(project, new.guard)
+    elif not (datasets or exam_source or project.exam):
         raise Refusal(
             f"{project.name} has no exam yet. Give the trial data to draw one from, or an exam file.",
             field="datasets",
@@ -51,6 +57,7 @@ def create(user: User, new: NewTrial) -> Trial:
             scorer=scorer,
             judge=judge,
             train_steps=new.train_steps,
+            guard=new.guard,
             started_by=user,
             replaces_exam=holdout.would_replace(project, exam_source, scorer, judge, new.exam_rows),
         )
@@ -111,7 +118,7 @@ def give_up(trial: Trial, reason: str) -> None:
 
 @chore(lambda: Trial.objects.filter(prepared=False), owner="project__owner", give_up=give_up)
 def prepare(trial: Trial) -> None:
-    request = holdout.ExamRequest(
+    request = indexing.ExamRequest(
         list(trial.datasets.order_by("pk")),
         trial.exam_source,
         trial.exam_rows,
@@ -120,12 +127,15 @@ def prepare(trial: Trial) -> None:
         judge=trial.judge,
     )
     try:
-        settled = holdout.settle(trial.project_id, request)
-        trial.replaces_exam = settled.replaced
-        trial.exam, trial.reason = settled.exam, "" if settled.exam else " ".join(settled.notes)
-        if trial.exam and trial.exam.scoring.unit and any(entry.brief for entry in trial.entries.all()):
+        if trial.guard:
+            trial.exam = guards.find(trial.project, trial.guard)
+        else:
+            settled = holdout.settle(trial.project_id, request)
+            trial.replaces_exam = settled.replaced
+            trial.exam, trial.reason = settled.exam, "" if settled.exam else " ".join(settled.notes)
+        if trial.exam and trial.exam.scoring.weigh and any(entry.brief for entry in trial.entries.all()):
             raise Refusal(f"The exam is scored by {trial.exam.scorer}, which cannot score an endpoint.")
-    except Refusal as refusal:
+    except (Refusal, Http404) as refusal:
         trial.exam, trial.reason, trial.replaces_exam = None, str(refusal), None
     with transaction.atomic():
         trial.prepared = True
@@ -163,6 +173,8 @@ def to_train(trial: Trial) -> tuple[list[Entry], list[Dataset]]:
     entries = list(bare.exclude(sitting__job__state__in=[Job.State.FAILED, Job.State.CANCELLED]))
     if not trial.exam or not entries:
         raise Refusal("No student in this trial is waiting for a short round.", 409)
+    if trial.guard:
+        raise Refusal("A trial on a guard has no short rounds.", 409)
     if trial.exam != Project.objects.get(pk=trial.project_id).exam:
         raise Refusal("The project's exam has changed since this trial. Start a new one.", 409)
     return entries, training_data(trial.project, list(trial.datasets.all()))

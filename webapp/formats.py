@@ -9,7 +9,7 @@ from django.utils.text import capfirst
 from nodeagent.protocol import units
 from nodeagent.protocol.rows import answer_text
 from training.exams import choices
-from training.models import Exam
+from training.models import Exam, Project
 from training.models.endpoints import PREFIX
 from training.readers import Bar
 
@@ -34,6 +34,7 @@ def score(value: units.Amount, exam: Exam | None) -> str:
 
 
 register.filter("judge_agreement", choices.agreement)
+register.filter("access", Project.access)
 
 
 @register.filter

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from django.conf import settings
 from django.core.files import File
@@ -111,6 +112,11 @@ def scratch() -> Iterator[Path]:
     (parent := settings.HOME / "scratch").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         yield Path(folder)
+
+
+def unnamed() -> IO[bytes]:
+    """A file that goes when it is closed, or when the hub dies."""
+    return tempfile.TemporaryFile(dir=settings.HOME)
 
 
 @contextmanager

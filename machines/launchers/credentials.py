@@ -36,7 +36,8 @@ SERVICES = {
     HUGGING_FACE: Service(
         "Hugging Face",
         {"token": "Access token"},
-        "For gated students. One that can only read is enough. It goes only to your jobs on your machines.",
+        "For gated students, one that can only read is enough. Publishing needs one that can write. It goes "
+        "only to Hugging Face, and to your jobs on your machines.",
     ),
 }
 

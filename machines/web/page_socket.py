@@ -48,6 +48,7 @@ class PageSocket(Socket):
     """Tells a page that something of its owner's has changed."""
 
     user: User
+    admitted: set[str]
     ready = signed_out = False
     stale = True  # it may have changed since the page was drawn
     timer: asyncio.Task[None] | None = None
@@ -62,6 +63,7 @@ class PageSocket(Socket):
     async def connect(self) -> None:
         self.user = self.scope["user"]  # type: ignore[assignment]
         if groups := await database_sync_to_async(self.admit)():
+            self.admitted = set(groups)
             await self.listen(*groups, wake.group("user", self.user.pk))
             await self.accept()
             self.timer = asyncio.create_task(self.keep_rechecking())
@@ -81,7 +83,7 @@ class PageSocket(Socket):
             origin in (f"http://{host}", f"https://{host}") or origin == Hub.get().address
         )
 
-    def is_still_signed_in(self) -> bool:
+    def is_still_allowed(self) -> bool:
         """As Django would decide it for a new request with the same cookie."""
         request = HttpRequest()
         request.session = SessionStore(self.scope["session"].session_key)
@@ -89,7 +91,7 @@ class PageSocket(Socket):
         return user == self.user and user.is_staff == self.user.is_staff
 
     async def recheck(self, message: dict[str, Any]) -> None:
-        if not await database_sync_to_async(self.is_still_signed_in)():
+        if not await database_sync_to_async(self.is_still_allowed)():
             self.signed_out = True
             await self.close(SIGNED_OUT)
 

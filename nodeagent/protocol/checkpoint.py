@@ -1,8 +1,8 @@
 """The format of a training checkpoint: one safetensors file, with the rest as JSON in its metadata.
 
-Tensor names start with `adapter/` (the trained weights), `best/`, `optimiser/` or `rng/`. A full model's also
-has its config and tokenizer, as bytes under `files/`. The hub reads checkpoints too, without torch and
-without the student, for the adapter of a round that stopped.
+Tensor names start with `adapter/` (the trained weights), `best/`, `optimiser/`, `rng/` or `objective/`. A
+full model's also has its config and tokenizer, as bytes under `files/`. The hub reads checkpoints too,
+without torch and without the student, for the adapter of a round that stopped.
 """
 
 from collections.abc import Mapping
@@ -66,6 +66,10 @@ class Progress(BaseModel):
     decay_from: int | None = None
     scaler: dict[str, Any] = {}
     overflowed: bool = False  # in fp16, which the round has given up for fp32
+    # Groups of sampled answers; those whose rewards were all equal; and of these, those that were all right.
+    groups: int = 0
+    skipped: int = 0
+    solved: int = 0
 
 
 class Header(BaseModel):

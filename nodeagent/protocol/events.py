@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 from nodeagent.protocol.calls import Call
 
 LOG_LINE_BYTES = 8 * 1024
+ADVISED_AFTER = 32  # groups of sampled answers
 CUT_NOTE = " [line cut]"
 Storable = Annotated[str, AfterValidator(lambda text: text.replace("\0", "\ufffd"))]
 
@@ -90,6 +91,47 @@ class Step(BaseEvent):
     tokens_per_second: float | None = None
     peak_memory_mib: int | None = None
     seconds_left: float | None = None
+    # Of the objectives that have them.
+    margin: float | None = None  # between the better answers' rewards and the worse ones'
+    reward: float | None = None  # the scorer's mean, or what the better answers have gained, times beta
+    distance: float | None = None  # from the reference, in nats for each token
+    groups: int | None = None  # of sampled answers, so far
+    skipped: int | None = None  # of those, since all their rewards were equal
+    solved: int | None = None  # and of those, since all were right
+
+    @property
+    def advice(self) -> str:
+        return skipping_advice(self.groups or 0, self.skipped or 0, self.solved or 0) * (
+            (self.groups or 0) >= ADVISED_AFTER
+        )
+
+
+def skipping_advice(groups: int, skipped: int, solved: int) -> str:
+    """Nothing, unless nearly all groups were skipped."""
+    if skipped < 0.9 * groups:
+        return ""
+    found = f"{skipped:,} of {groups:,} groups of answers taught nothing"
+    if 2 * solved > skipped:
+        return f"{found}, most because every answer was right already. Bring harder prompts."
+    return (
+        f"{found}, because no answer was better than another. Train on examples first (--objective sft), "
+        "and continue from that round (--from)."
+    )
+
+
+class Sample(BaseModel):
+    text: Storable
+    reward: float
+
+
+class Samples(BaseEvent):
+    """One prompt of a step, with the answers that were sampled for it."""
+
+    kind: Literal["samples"] = "samples"
+    step: int
+    prompt: Storable
+    reference: Storable
+    answers: list[Sample]
 
 
 class Validation(BaseEvent):
@@ -132,5 +174,7 @@ class Piece(BaseEvent):
     tokens: int = 0
 
 
-Event = Annotated[Log | Phase | Loaded | Preview | Step | Validation | Piece, Field(discriminator="kind")]
+Event = Annotated[
+    Log | Phase | Loaded | Preview | Step | Samples | Validation | Piece, Field(discriminator="kind")
+]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)

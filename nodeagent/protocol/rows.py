@@ -25,17 +25,21 @@ class Example(TypedDict, total=False):
     tools: list[dict[str, Any]]
     text: str
     input_ids: list[int]
+    rejected: Message  # a worse answer than its last turn, to the same prompt
+    good: bool  # how its last turn was rated
     # Both are 16 hex digits. `key` stands for what the user asked, whatever its case and spacing;
     # `group` is the same, unless a group column was chosen.
     key: str
     group: str
     line: int  # where it starts in the uploaded file
+    id: str | int  # what that file called it, if anything
+    corrected: bool  # a person has edited it on the hub
     by: str  # the model that gave its answer, unless the file did
     request: str  # the hash of the request that it was made of
     unexamined: bool  # it was not drawn at random, so it may be trained on and never examined on
 
 
-BOOKKEEPING = ("key", "group", "line", "by", "request", "unexamined")
+BOOKKEEPING = ("key", "group", "line", "id", "corrected", "by", "request", "unexamined")
 
 
 def is_trained(message: Message) -> bool:
@@ -45,6 +49,11 @@ def is_trained(message: Message) -> bool:
 def waits(messages: list[Message]) -> bool:
     """For a teacher's answer."""
     return not any(map(is_trained, messages))
+
+
+def as_context(turns: list[Message]) -> list[Message]:
+    """None of these is trained."""
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:
@@ -58,6 +67,13 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
 def content_of(example: Example) -> dict[str, object]:
     """A row without the hub's bookkeeping."""
     return {name: value for name, value in example.items() if name not in BOOKKEEPING}
+
+
+def as_downloaded(example: Example, with_line: bool = False) -> dict[str, object]:
+    known: dict[str, Any] = dict(example)
+    return {name: known[name] for name in ("id", "line")[: 1 + with_line] if name in known} | content_of(
+        example
+    )
 
 
 def dump_line(row: object) -> bytes:
@@ -74,11 +90,17 @@ class ExamRow(TypedDict, total=False):
     messages: list[Message]
     tools: list[dict[str, Any]]
     references: list[Message]
+    rejected: Message  # a worse answer than the one reference
+    rejected_after: Example  # the prompt of that answer, if it has another
     text: str
     input_ids: list[int]
     key: str
     group: str
     by: str
+    # These three are stored beside an exam's file.
+    line: int
+    id: str | int
+    corrected: bool
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

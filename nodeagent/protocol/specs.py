@@ -1,5 +1,6 @@
 """What each kind of job is asked to do. The hub writes these, and the engine reads them."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -17,11 +18,14 @@ ADAPTER = "adapter.tar.gz"
 PAUSED = "paused.safetensors"  # a checkpoint that one job leaves, and another goes on from
 
 Method = Literal["lora", "qlora", "full", "scratch"]
+Objective = Literal["sft", "dpo", "kto", "reward"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Arithmetic = Literal["torch", "onednn"]  # who multiplies matrices
 Runtime = Literal["transformers", "llama.cpp"]
 WHOLE_MODEL = ("full", "scratch")  # the methods whose ADAPTER holds a model folder
 SHOWN_REASONING = 2000  # bytes of each answer in a sitting
+COMPARING = ("dpo", "kto")
+DEFAULT_EPOCHS, ENOUGH_STEPS = 3, 60
 DEFAULT_LR = {"full": 3e-5, "scratch": 6e-4}  # LoRA's goes by the student's size
 
 
@@ -37,7 +41,7 @@ class Student(BaseModel):
 class Recipe(BaseModel):
     """All that decides the adapter, besides the student and the data."""
 
-    epochs: float | None = Field(None, gt=0, le=10_000)  # three, unless `max_steps` is given
+    epochs: float | None = Field(None, gt=0, le=10_000)
     max_steps: int | None = Field(None, ge=1, le=100_000_000)
     batch_size: int = Field(16, ge=1, le=65_536)
     lr: float = Field(2e-4, gt=0, allow_inf_nan=False)
@@ -49,6 +53,20 @@ class Recipe(BaseModel):
     thinking: bool = False
     # With no length given and with validation rows, it trains until their loss has stopped falling.
     early_stop: bool = False
+    objective: Objective = "sft"
+    beta: float = Field(0.1, gt=0, le=10)  # of dpo and kto: more keeps them closer to the reference
+    samples: int = Field(8, ge=2, le=256)  # answers to each prompt, for a reward
+
+    def steps(self, examples: int) -> int:
+        """Only examples gain from many epochs. The other objectives take one, or more to fill 60 steps."""
+        epoch = math.ceil(examples / self.batch_size)
+        if self.epochs:
+            steps = math.ceil(
+                self.epochs * epoch * (1 - 1e-12)
+            )  # in floating point, 1.1 * 50 is more than 55
+            return min(steps, self.max_steps or steps)
+        usual = DEFAULT_EPOCHS * epoch
+        return self.max_steps or (usual if self.objective == "sft" else max(epoch, min(usual, ENOUGH_STEPS)))
 
 
 class TrainSpec(BaseModel):
@@ -61,6 +79,9 @@ class TrainSpec(BaseModel):
     exam_rows: int = 0  # with `fit`, time is left over for sitting these
     # After this step, or its last, the job validates and is done, with PAUSED in place of an adapter.
     pause_at: int | None = Field(None, ge=1)
+    # What rewards a sampled answer, and the most bytes that one may have.
+    scorer: str = ""
+    answer_limit: int = 0
 
 
 class ExamSpec(BaseModel):
@@ -93,4 +114,5 @@ class Answer(BaseModel):
     # The first reference's negative log-probability, and its length in tokens.
     nats: float | None = None
     reference_tokens: int = 0
+    rejected_nats: float | None = None  # the same for a row's worse answer
     confidence: float | None = Field(None, ge=0, le=1)  # the probability that the model gave to its answer

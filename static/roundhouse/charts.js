@@ -124,6 +124,19 @@ export class LossChart {
   }
 }
 
+export class MeasureChart {
+  // `lines` has each measure's label and colour.
+  constructor(canvas, lines) {
+    this.lines = Object.entries(lines);
+    this.chart = makeChart(canvas, { x: STEP_AXIS, tooltip: STEP_TOOLTIP, legend: this.lines.length > 1 });
+  }
+
+  draw({ steps, measures }) {
+    this.chart.options.scales.x.max = steps ?? undefined;
+    show(this.chart, this.lines.map(([name, [label, paint]]) => series(label, xy(smoothed(measures[name] ?? [])), paint)));
+  }
+}
+
 export class SearchChart {
   hidden = new Set();
 

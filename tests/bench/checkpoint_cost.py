@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from nodeagent.engine.job import Job
+from nodeagent.engine.training.setup import Setup
 from nodeagent.engine.training.train import Training
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
@@ -26,7 +27,7 @@ def warmed_up(folder, spec):
     folder.task.write_text(Task(spec=spec).model_dump_json())
     for name in (TRAIN_ROWS, VALIDATION_ROWS):
         (folder.inputs / name).write_bytes(dump_line(ROW))
-    training = Training(Job(folder), spec)
+    training = Training(Setup(Job(folder), spec))
     training._step()
     training._validate()
     return training

@@ -84,9 +84,8 @@ def lora_plus(ratio):
 
 
 def run(task, recipe, student, root):
-    from nodeagent.protocol import adapter
+    from nodeagent.protocol import adapter, scorers
     from tests.nodeagent.engine.jobs import Jobs, chat, question, stop_at
-    from training.scoring import scorers
 
     read, scorer, limit = TASKS[task]
     (train, test), jobs = read(), Jobs(root, student)

@@ -19,6 +19,8 @@ MORE = [
     "datasets/{unmapped}/",
     "datasets/{sample}/",
     "sittings/{sittings}/?against={baseline}",
+    "datasets/{edited}/",
+    "rounds/compare/?round={rounds}&round={failed}",
     "no/such/page",
 ]
 FOR_STAFF = [

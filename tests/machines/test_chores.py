@@ -57,7 +57,7 @@ def test_work_that_kills_the_hub_is_given_up_after_three_starts(owner, monkeypat
     read = mock.Mock(side_effect=Death)
     monkeypatch.setattr(importing, "read", read)
     with pytest.raises(Death):
-        lifecycle.bring(owner.user, owner.upload(b"q,a\n1,2\n"), "", Mapping(), False, None)
+        lifecycle.bring(owner.user, owner.upload(b"q,a\n1,2\n"), "", Mapping(), False, {})
     for _ in range(6):
         claims.lapse_all(timezone.now())
         with suppress(Death):

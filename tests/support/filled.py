@@ -16,8 +16,9 @@ from tests.support.people import COLOURS, STUDENT
 from tests.support.stand_in import StandIn, gpu, right
 from tests.support.teaching import add_endpoint, label
 from training.chat import recording, traffic
+from training.datasets import editing
 from training.exports import making
-from training.models import Dataset
+from training.models import Dataset, Tuning
 from training.models.notifications import Destination
 from training.options import Feedback
 from training.requests import feedback
@@ -32,10 +33,10 @@ SECRET = "as-never-shown"
 PROJECT, MACHINE, ENDPOINT = f"{PRIVATE}-project", f"{PRIVATE}-box", f"{PRIVATE}-endpoint"
 
 
-def table(header=("prompt", "completion"), rows=200):
+def table(header=("prompt", "completion"), rows=200, start=0):
     writer = csv.writer(text := io.StringIO())
     writer.writerow(header)
-    writer.writerows((f"item {n} {MARKUP}", f"{COLOURS[n % 4]} {MARKUP}") for n in range(rows))
+    writer.writerows((f"item {n} {MARKUP}", f"{COLOURS[n % 4]} {MARKUP}") for n in range(start, start + rows))
     return text.getvalue().encode()
 
 
@@ -89,7 +90,12 @@ def fill(owner, staff):
     def train(**options):
         return owner.train(PROJECT, datasets=[data], system=MARKUP, **options)
 
-    done = train()
+    owner.api(
+        "PUT",
+        f"projects/owner/{PROJECT}/guards/old",
+        {"dataset": owner.dataset(table(rows=40, start=900))["id"]},
+    )
+    done = train(name=MARKUP, notes=MARKUP)
     trial = owner.api("POST", "trials", {"project": PROJECT, "students": [STUDENT]})["id"]
     box.work(adapter=mostly_right)
     done.refresh_from_db()
@@ -120,7 +126,15 @@ def fill(owner, staff):
         {"machines": [MACHINE], "keep_days": 9, "teacher": f"endpoint:{ENDPOINT}"},
     )
     kept = kept_request(done)
+    fixes = owner.dataset(table(("prompt", "answer"), rows=2).replace(b"red", b"grey"))["id"]
+    edited = owner.api("POST", f"datasets/{data}/edit", {"fixes": fixes})["id"]
+    editing.draft(owner.user, Dataset.objects.get(pk=data), 3, lambda _: None)
+    done.publications.create(repository="acme/x", public=False, state="failed", reason=MARKUP)
+    asked = {"model": STUDENT, "training_file": f"file-{data}", "metadata": {"a": MARKUP}}
     ids = {
+        "edited": edited,
+        "file": f"file-{data}",
+        "job": str(Tuning.objects.create(owner=owner.user, asked=asked, waits=False, round=failed)),
         "requests": kept.pk,
         "app-tokens": owner.api("POST", f"{project}/tokens", {"name": MARKUP})["id"],
         "rounds": done.pk,

@@ -1,5 +1,7 @@
 """An owner as the hub sees one: through the API with a token, and through pages with a session."""
 
+import json
+
 from django.test import Client
 
 from training.models import Round
@@ -61,3 +63,15 @@ class Person:
 
     def round(self, round):
         return self.api("GET", f"rounds/{round.pk}")
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def colour_pairs(rows=200, start=0):
+    numbers = range(start, start + rows)
+    return jsonl(
+        {"prompt": f"item {n} is {COLOURS[n % 4]}", "chosen": COLOURS[n % 4], "rejected": "grey"}
+        for n in numbers
+    )

@@ -18,7 +18,7 @@ def routes(patterns=None, prefix=""):
 def address(route, ids):
     """`rounds/<pk>` takes the id of a round, and so on."""
     named = {"owner": "owner", "name": PROJECT, "key": "cpu", "step": 20, "kind": "peft", "action": "widen"}
-    named |= {"service": "modal"}
+    named |= {"service": "modal", "row": 0, "version": 1, "guard": "old"}
     route = re.sub(r"([\w-]+)/<pk>", lambda found: f"{found[1]}/{ids[found[1]]}", route)
     return "/" + re.sub(r"<(\w+)>", lambda found: str((named | ids)[found[1]]), route)
 

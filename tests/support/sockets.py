@@ -1,5 +1,6 @@
 """The hub's sockets, opened in this process as a browser or a machine would open them."""
 
+from asgiref.sync import async_to_sync, sync_to_async
 from channels.testing import WebsocketCommunicator
 
 from webapp.asgi import application
@@ -23,3 +24,12 @@ async def closing(communicator):
         pass
     await communicator.disconnect(timeout=PATIENCE)
     return message.get("code")
+
+
+@async_to_sync
+async def closed_by(event, *arguments, **how):
+    communicator = socket(*arguments, **how)
+    assert (await communicator.connect(PATIENCE))[0]
+    assert await communicator.receive_nothing()
+    await sync_to_async(event)()
+    return await closing(communicator)

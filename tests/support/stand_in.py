@@ -152,6 +152,8 @@ class StandIn:
         ]
         for each, row in zip(answers, rows, strict=True):
             each.confidence = self.confidence(row)
+            if "rejected" in row:  # it prefers the answer that it gives
+                each.rejected_nats = 1000.0 if each.text == right(row) else 0.0
         content = "".join(each.model_dump_json() + "\n" for each in answers).encode()
         wanted = self.attempt.job.spec["precision"].replace("auto", "fp32")
         summary = {"revision": REVISION, "rows_per_second": 2.0}

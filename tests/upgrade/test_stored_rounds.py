@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 SAID = json.loads((HERE / "said.json").read_text())
 # Each with the value that says what those rounds did.
 ADDED_OPTIONS = {"thinking": False, "early_stop": False, "search": None}
-ADDED_TO_EXAMS = {"labelled_by": "", "judge": "", "rubric": "", "judge_agreement": None}
+ADDED_OPTIONS |= {"objective": "sft", "beta": 0.1, "samples": 8}
+ADDED_TO_EXAMS = {"labelled_by": "", "judge": "", "rubric": "", "judge_agreement": None, "guard": ""}
 
 
 @pytest.fixture
@@ -60,3 +61,14 @@ def test_a_round_that_was_wedged_or_stopped_goes_on(owner):
         owner.api("POST", f"rounds/{round.pk}/resume", {"anywhere": True})
         two.work()
         assert (owner.round(round)["state"], bool(owner.round(round)["verdict"])) == ("done", True)
+
+
+def test_a_stored_project_is_shared_with_its_datasets_and_its_rounds_are_repeated(owner):
+    round, member = Round.objects.in_state("done").filter(continues=None).last(), Person("member")
+    owner.api("PUT", f"projects/{round.project}/members", {"user": "member", "role": "editor"})
+    new = {"project": str(round.project), "config": member.api("GET", f"rounds/{round.pk}/config")["toml"]}
+    again = Round.objects.get(pk=member.api("POST", "rounds", new)["id"])
+    inputs = [
+        {each.name: each.file.sha256 for each in own.job.files.filter(role="input")} for own in (round, again)
+    ]
+    assert inputs[0] == inputs[1] != {} and again.options.recipe == round.options.recipe

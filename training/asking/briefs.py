@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 from nodeagent.protocol.calls import is_shallow
 from nodeagent.protocol.errors import Refusal, at_field
 from nodeagent.protocol.rows import Message
+from nodeagent.protocol.scorers import as_object, normalise
 from nodeagent.protocol.shapes import Shape
 from training.models import Reply
 from training.models.askings import Brief, Model
 from training.options import Teaching
-from training.scoring.scorers import as_object, normalise
 
 Problem = Reply.Problem
 MOST_CLASSES = 1000

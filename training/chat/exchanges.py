@@ -38,6 +38,8 @@ class Exchange:
         self.head = requests.parse(requests.Head, self.body)
         self.project = caller.project(self.head.model)
         self.serving: Serving | None = getattr(self.project, "serving", None)
+        if not (caller.app or self.project.access(caller.user).edits):
+            self.serving = None  # a viewer tries the adapter: no teacher is paid, and nothing is kept
         self.teacher: Teacher | None = None
         self.route: str = Route.STUDENT
         serving, is_live = self.serving, bool(caller.app) or ":" not in self.head.model

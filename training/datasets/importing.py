@@ -45,7 +45,7 @@ FETCHED_FROM = Case(When(source=None, then=Value("Hugging Face")), default=Value
 
 
 @chore(
-    lambda: Dataset.objects.filter(state=State.IMPORTING, requests_of=None),
+    lambda: Dataset.objects.filter(state=State.IMPORTING, requests_of=None, version=1),
     service=FETCHED_FROM,
     give_up=give_up,
 )

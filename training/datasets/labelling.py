@@ -35,21 +35,23 @@ def request(user: User, prompts: Dataset, new: NewLabelling) -> Dataset:
     if new.max_cost:
         naming.require_price(prompts.owner, model)
     with transaction.atomic():
-        dataset = ensure(prompts, brief, only_sample=new.preview)
+        dataset = ensure(prompts, brief, prompts.owner_id, only_sample=new.preview)
         assert dataset.job
         if not new.preview or dataset.job.asking.only_sample:
             Asking.objects.filter(job=dataset.job).update(requested=True, max_cost=new.max_cost)
     return Dataset.objects.get(pk=dataset.pk)
 
 
-def ensure(given: Dataset, brief: Brief, only_sample: bool = False) -> Dataset:
-    """The caller makes something await it, in the same transaction."""
+def ensure(given: Dataset, brief: Brief, owner_id: int, only_sample: bool = False) -> Dataset:
+    """At that owner's cost. The caller makes something await it, in the same transaction."""
     prompts = Dataset.objects.select_for_update(no_key=True).get(pk=given.pk)
     if not (prompts.can_be_labelled and prompts.file):
         has_all = prompts.state == State.READY and prompts.findings.kind == "chat"
         why = "Every row has an answer already." if has_all else prompts.reason
         raise Refusal(f"{prompts} has no prompts that wait for answers. {why}".strip(), 409)
-    key = digest(prompts.pk, prompts.file.sha256, brief.identity)
+    key = digest(
+        prompts.pk, prompts.file.sha256, brief.identity, *[owner_id] * (owner_id != prompts.owner_id)
+    )
     if same := Dataset.objects.filter(key=key).first():
         with transitions.locked(same.job_id or 0) as job:
             if not only_sample:  # the request for a sample is no leave to label all without a cap
@@ -57,13 +59,13 @@ def ensure(given: Dataset, brief: Brief, only_sample: bool = False) -> Dataset:
             if not only_sample or (job.asking.only_sample and job.cause != Asking.PREVIEW):
                 transitions.resume(job.pk)
         return same
-    quota.require(prompts.owner_id, prompts.file.size)
+    quota.require(owner_id, prompts.file.size)
     name, size = f"{prompts.name[:150]}, labelled by {str(brief)[-80:]}", prompts.findings.waiting
     purpose, title = Asking.Purpose.LABELLING, f"labels for {prompts}"
-    asking = jobs.ask(prompts.owner_id, purpose, brief, prompts.file, size or prompts.findings.kept, title)
+    asking = jobs.ask(owner_id, purpose, brief, prompts.file, size or prompts.findings.kept, title)
     Asking.objects.filter(pk=asking.pk).update(only_sample=only_sample)
     made = {"name": name, "state": State.LABELLING, "origin": prompts, "key": key, "job_id": asking.job_id}
-    dataset = Dataset.objects.create(owner=prompts.owner, **made)
+    dataset = Dataset.objects.create(owner_id=owner_id, **made)
     Job.objects.filter(pk=asking.job_id).update(url=dataset.get_absolute_url())
     return dataset
 

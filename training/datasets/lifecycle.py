@@ -1,5 +1,6 @@
 """What an owner does with a dataset: bring it, map it, confirm it, download it and delete it."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -11,7 +12,7 @@ from machines.files import store
 from machines.jobs import transitions
 from machines.models import StoredFile
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import content_of, dump_line
+from nodeagent.protocol.rows import Example, as_downloaded, content_of, dump_line
 from training.datasets import labelling
 from training.datasets.importing import import_dataset, settled
 from training.models import Dataset, Project
@@ -28,11 +29,10 @@ def bring(
     remote: str,
     mapping: Mapping,
     accept_skipped: bool,
-    project: Project | None,
+    usual_mapping: dict[str, str],
 ) -> Dataset:
     """The same file with the same mapping is the same dataset, unless the hub's copy has been damaged."""
-    fields = {"owner": owner, "mapping": mapping.model_dump()}
-    fields["usual_mapping"] = project.mapping if project else {}
+    fields = {"owner": owner, "mapping": mapping.model_dump(), "usual_mapping": usual_mapping}
     source = StoredFile.objects.owned_by(owner).filter(pk=upload or 0, state="stored", attempt=None).first()
     if not source and not remote:
         raise Refusal("A dataset needs a finished upload, or the name of a Hugging Face dataset.")
@@ -41,7 +41,7 @@ def bring(
             owner=owner, state__in=USABLE, name=source.name, source__sha256=source.sha256
         )
         for same in (each for each in alike if Mapping(**each.mapping) == mapping):
-            as_read = mapping.columns or same.usual_mapping == fields["usual_mapping"]
+            as_read = mapping.columns or same.usual_mapping == usual_mapping
             if as_read and same.file and store.is_whole(same.file):
                 store.release([source])
                 return same
@@ -57,8 +57,8 @@ def bring(
 @transaction.atomic
 def remap(dataset: Dataset, mapping: Mapping) -> None:
     dataset = locked_unused(dataset, "read again")
-    if dataset.job_id or dataset.requests_of_id:
-        how = "by a teacher" if dataset.job_id else "of requests"
+    if dataset.job_id or dataset.requests_of_id or dataset.version > 1:
+        how = "by a teacher" if dataset.job_id else "of requests" if dataset.version == 1 else "by editing"
         raise Refusal(f"{dataset} was made {how}, so it has no file to read again.", 409)
     fields = {
         "mapping": mapping.model_dump(),
@@ -66,9 +66,11 @@ def remap(dataset: Dataset, mapping: Mapping) -> None:
         "progress": 0,
         "file": None,
         "report": None,
+        "digest": "",
     }
     if not Dataset.objects.filter(pk=dataset.pk).exclude(state=State.IMPORTING).update(reason="", **fields):
         raise Refusal(f"{dataset} is being imported. Wait until that has ended.", 409)
+    dataset.edits.all().delete()
     store.release([dataset.file])
     import_dataset.soon(dataset)
 
@@ -85,7 +87,7 @@ def confirm(dataset: Dataset) -> None:
 @transaction.atomic
 def delete(dataset: Dataset) -> None:
     dataset = locked_unused(dataset, "deleted")
-    files = [dataset.source, dataset.file]
+    files = [dataset.source, dataset.file, dataset.changes]
     dataset.delete()
     if dataset.job:
         transitions.cancel(dataset.job.pk, timezone.now())
@@ -114,6 +116,24 @@ def hold(datasets: Iterable[Dataset]) -> None:
             raise Refusal(f"{dataset} has just been given other columns. Check it, and try again.", 409)
 
 
+def require_rows(dataset: Dataset) -> None:
+    if not dataset.file:
+        raise Refusal(f"{dataset} has not been imported.", 409)
+    if not dataset.file.is_there:
+        raise Refusal(f"The hub's copy of {dataset} is missing from its storage. Upload it again.", 404)
+
+
+def require_for(user: User, project: Project, datasets: Iterable[Dataset | None]) -> None:
+    """What was shared through one project must not reach another, where it would outlast the sharing."""
+    for dataset in filter(None, datasets):
+        if not (
+            user.is_staff or dataset.owner_id == user.pk or dataset.projects.filter(pk=project.pk).exists()
+        ):
+            raise Refusal(
+                f"{dataset} is shared with you for another project, and only for that.", 403, "datasets"
+            )
+
+
 def usable(user: User, ids: list[int], taught: list[int] | None = None) -> list[Dataset]:
     """Those with the ids in `taught` have a teacher, who labels what waits, and takes raw text as prompts."""
     datasets, kinds = [Dataset.objects.find(user, pk) for pk in dict.fromkeys(ids)], set()
@@ -129,7 +149,18 @@ def usable(user: User, ids: list[int], taught: list[int] | None = None) -> list[
     return datasets
 
 
-def as_jsonl(dataset: Dataset) -> Iterator[bytes]:
-    rows = map(content_of, dataset.rows())
+def digest_of(dataset: Dataset) -> str:
+    """The same for the same rows in the same order, from whatever file."""
+    if not dataset.digest:
+        found = hashlib.sha256()
+        for row in dataset.rows():
+            found.update(dump_line(dict(sorted(content_of(row).items()))))
+        dataset.digest = found.hexdigest()
+        Dataset.objects.filter(pk=dataset.pk, file=dataset.file).update(digest=dataset.digest)
+    return dataset.digest
+
+
+def as_jsonl(examples: Iterable[Example], with_lines: bool = False) -> Iterator[bytes]:
+    rows = (as_downloaded(row, with_lines) for row in examples)
     while chunk := b"".join(map(dump_line, islice(rows, 200))):
         yield chunk

@@ -2,22 +2,24 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from machines.models import Job
+from nodeagent.protocol import scorers
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import ExamRow, answer_text
 from nodeagent.protocol.specs import Answer
 from training.exams import choices, leaks, marks, sittings
 from training.models import Exam, Round, Sitting
-from training.scoring import figures, gate, margin, records, scorers
+from training.scoring import figures, gate, margin, records
 from training.scoring.gate import Check, Verdict
 
 
 def verdict_now(round: Round, queue: bool = False) -> Verdict:
     """Against what is live now, on the project's present exam. Whatever is missing fails."""
-    exam, rival = round.project.exam, sittings.rival(round)
+    exam, rival = round.present_exam, sittings.rival(round)
     finished = bool(round.has_finished_adapter and round.adapter and round.adapter.is_there)
     sentence = (
         "The round is done, and its adapter is stored." if finished else "The round has no finished adapter."
@@ -30,28 +32,45 @@ def verdict_now(round: Round, queue: bool = False) -> Verdict:
         return Verdict(checks=[first] if exam else [first, lacking], rival=rival.label)
 
     find = partial(sittings.request, by=round) if queue else sittings.existing
-    models = (sittings.of_round(round), rival)
-    mine, theirs = found = [find(exam, model) for model in models]
-    if mine and theirs and mine.figures and theirs.figures:
-        verdict = compare(mine, theirs)
-    else:
-        lacks = [
-            (model, sitting)
-            for model, sitting in zip(models, found, strict=True)
-            if not (sitting and sitting.figures)
-        ]
-        sentence = " ".join(
-            f"{model.label.capitalize()} {progress_of(sitting)} {exam}." for model, sitting in lacks
-        )
-        verdict = Verdict(checks=[Check(name="Examined", passed=False, sentence=sentence)])
+    models, exams = (sittings.of_round(round), rival), [exam, *round.present_guards]
+    found = [[find(each, model) for model in models] for each in exams]
+    lacks = [
+        (f"{model.label.capitalize()} {progress_of(sitting)} {each}.", sitting)
+        for each, both in zip(exams, found, strict=True)
+        for model, sitting in zip(models, both, strict=True)
+        if not (sitting and sitting.figures)
+    ]
+    if lacks:
+        verdict = Verdict(checks=[Check(name="Examined", passed=False, sentence=" ".join(dict(lacks)))])
         verdict.pending = all(is_under_way(sitting) for _, sitting in lacks)
+    else:
+        verdict = guarded(*found)  # type: ignore[arg-type]
     verdict.checks.insert(0, first)
     if verdict.passed and not finished:
         verdict.verdict, verdict.passed = "cannot tell", False
     verdict.rival, verdict.exam = rival.label, exam.version
     verdict.rounds_sat = rounds_sat(exam)
     verdict.caution = gate.caution(verdict.p, verdict.rounds_sat, round.project.alpha)
-    verdict.sat_on = " ".join(sat_on(each) for each in found if each and each.figures)
+    verdict.sat_on = " ".join(sat_on(each) for each in found[0] if each and each.figures)
+    return verdict
+
+
+def verdict_then(round: Round) -> Verdict | None:
+    """From the round's own sittings, once all have ended."""
+    guardings = round.guardings.select_related("sitting__exam", "baseline")
+    sat: list[list[Any]] = [
+        [round.sitting, round.baseline],
+        *([each.sitting, each.baseline] for each in guardings),
+    ]
+    return guarded(*sat) if all(each and each.figures for both in sat for each in both) else None
+
+
+def guarded(main: list[Sitting], *guards: list[Sitting]) -> Verdict:
+    """Each has the candidate's sitting and its rival's."""
+    verdict = compare(*main)
+    for mine, theirs in guards:
+        found = compare(mine, theirs)
+        verdict.add(gate.guard(str(mine.exam), found), "worse" if found.groups else "cannot tell")
     return verdict
 
 
@@ -71,7 +90,7 @@ def queue_missing(round: Round) -> None:
 
 def rounds_sat(exam: Exam) -> int:
     """Under any scorer, since tries on the same rows add up."""
-    same_rows = Exam.objects.filter(project=exam.project_id, file__sha256=exam.file.sha256)
+    same_rows = Exam.objects.filter(project=exam.project_id, file__sha256=exam.file.sha256, dataset=None)
     scored = Sitting.objects.filter(exam__in=same_rows, adapter__isnull=False, figures__isnull=False)
     return scored.values("adapter__sha256").distinct().count() + sum(each.removed_tries for each in same_rows)
 
@@ -115,6 +134,8 @@ def compare(mine: Sitting, theirs: Sitting) -> Verdict:
         verdict.checks.append(
             Check(name="The judge", passed=True, caution=not judge.choices, sentence=judge.sentence)
         )
+    if exam.compares:
+        verdict.add(gate.lengths(*((each.figures or {})["answer_bytes"] for each in (mine, theirs))))
     verdict.sitting, verdict.rival_sitting = mine.pk, theirs.pk
     return verdict
 
@@ -162,15 +183,32 @@ class Line:
         return [(*each, reason) for each, reason in zip(self.answers, self.reasons, strict=True)]
 
     @property
+    def is_wrong(self) -> bool:
+        """The last sitting's answer is, and could be the label."""
+        _, answer, mark = self.answers[-1]
+        return mark is not None and mark < 1 and answer.stopped and bool(answer.text.strip())
+
+    @property
+    def doubt(self) -> float:
+        """How sure the last sitting is of a wrong answer, if that is likelier than all others together."""
+        confidence = self.answers[-1][1].confidence or 0
+        return confidence if self.is_wrong and confidence > 0.5 else 0
+
+    @property
+    def rejected(self) -> str:
+        return answer_text(self.row["rejected"]) if "rejected" in self.row else ""
+
+    @property
     def prompt(self) -> str:
         if "messages" in self.row:
             return answer_text(self.row["messages"][-1])
         return self.row["text"] if "text" in self.row else str(self.row["input_ids"])
 
 
-def lines(mine: Sitting, theirs: Sitting | None = None) -> list[Line]:
-    exam = require_same_exam(mine, theirs or mine)
-    shown = [theirs, mine] if theirs else [mine]
+def lines(mine: Sitting, *others: Sitting | None) -> list[Line]:
+    """The others' answers come first. A change is from the first of them to mine."""
+    shown = [*filter(None, others), mine]
+    exam = [require_same_exam(mine, each) for each in shown][-1]
     marked = [marks.of(sitting) for sitting in shown]
     gains = (marked[0] - marked[-1]) if exam.scoring.unit else (marked[-1] - marked[0])
     reasons, found = list(map(marks.reasons_of, shown)), []
@@ -184,3 +222,8 @@ def lines(mine: Sitting, theirs: Sitting | None = None) -> list[Line]:
         why = [each.get(number, "") for each in reasons]
         found.append(Line(number + 1, row, scorers.references(row), answers, change, why))
     return found
+
+
+def doubtful(every: list[Line]) -> list[Line]:
+    """Where a label is most likely to be the mistake."""
+    return sorted((line for line in every if line.doubt), key=lambda line: -line.doubt)

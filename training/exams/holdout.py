@@ -1,10 +1,7 @@
 """Applies the splitting rules to a project's stored ledger, and settles which exam a round or trial sits."""
 
-import hashlib
-from array import array
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress
+from itertools import compress
 
 import numpy as np
 from django.db import transaction
@@ -12,27 +9,20 @@ from django.db import transaction
 from machines.claims import exclusively
 from machines.files import store
 from machines.jobs import transitions
+from machines.models import StoredFile
+from nodeagent.protocol import scorers
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import Example, dump_line, load_lines, split_reasoning
-from training.exams import ledgers, versions
+from nodeagent.protocol.rows import Example, dump_line, load_lines
+from nodeagent.protocol.specs import COMPARING, Objective
+from training.datasets import objectives
+from training.exams import corrections, ledgers, preferences, versions
+from training.exams.indexing import MOST_FILE_GROUPS, ExamRequest, examples, index, index_of, last_words
 from training.models import Dataset, Exam, Project, Round
 from training.models.askings import Brief
-from training.scoring import scorers, splits
+from training.scoring import splits
 from training.scoring.splits import Ledger, Rows
 
-MOST_FILE_GROUPS = 10_000
 FIELD_OF_KIND = {"chat": "messages", "text": "text", "tokens": "input_ids"}
-
-
-@dataclass
-class ExamRequest:
-    datasets: list[Dataset]
-    source: Dataset | None = None  # an exam file
-    groups: int | None = None
-    scorer: str = ""
-    no_exam: bool = False
-    trains: bool = True  # false for a trial, which may hold out every row
-    judge: Brief = field(default_factory=Brief)
 
 
 @dataclass
@@ -44,30 +34,6 @@ class Settled:
     notes: list[str] = field(default_factory=list)
     replaced: int | None = None  # the version that was the project's exam until now
     first: np.ndarray = field(default_factory=splits.none)  # hashes that were on no side until now
-
-
-def examples(datasets: Iterable[Dataset]) -> Iterator[Example]:
-    return chain.from_iterable(dataset.rows() for dataset in datasets)
-
-
-def last_words(row: Example) -> str:
-    return split_reasoning(row["messages"][-1]["content"])[1]
-
-
-def index(rows: Iterable[Example], classes: bool) -> Rows:
-    group, key, label = array("Q"), array("Q"), array("Q")
-    for row in rows:
-        group.append(int(row["group"], 16))
-        key.append(int(row["key"], 16))
-        answer = scorers.normalise(last_words(row)) if classes else ""
-        label.append(
-            int.from_bytes(hashlib.blake2b(answer.encode(), digest_size=8).digest()) if answer else 0
-        )
-    return Rows(*(np.array(column, np.uint64) for column in (group, key, label)))
-
-
-def index_of(datasets: list[Dataset]) -> Rows:
-    return index(examples(datasets), all(dataset.findings.classes for dataset in datasets))
 
 
 def held_examples(project: Project) -> list[Example]:
@@ -91,51 +57,46 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
     for dataset in filter(None, [*request.datasets, request.source]):
         if not (dataset.file and store.is_whole(dataset.file)):
             raise Refusal(f"The hub's copy of {dataset} is damaged. Upload it again.", 409)
-    rows = index_of(request.datasets)
+    rows, compares = index_of(request.datasets, request.objective), request.objective in COMPARING
+    pair_file = request.source if is_of_pairs(request.source, request.objective) else None
+    wanted = ~np.isin(np.arange(len(rows)), request.left_out or [])
     notes: list[str] = []
     with exclusively(f"holdout:{project_id}"):
         project = Project.objects.get(pk=project_id)
-        ledger = ledgers.read(project.ledger)
-        exam, before, old_files = project.exam, project.exam, [project.ledger, project.held]
-        drawn = np.zeros(len(rows), bool)
-        if request.source:
+        ledger = found = ledgers.read(project.ledger)
+        before, old_files = project.exam, [project.ledger, project.held]
+        exam, pairs, guards, edited = project.exam, project.preference_exam, list[Exam](), set[str]()
+        if not request.no_exam:
+            exam, guards, edited = corrected(project, request.datasets, notes, not request.source)
+            old_files.append(project.held)
+        if request.source and not pair_file:
             ledger, exam = from_file(project, ledger, request.source, request, notes)
             project.waiting_groups = 0  # or a refresh would put drawn rows in the file's place
-        elif not request.no_exam:
-            unseen = ledger.unseen(rows)
-            if any(dataset.requests_of_id for dataset in request.datasets):
-                chosen_for_a_reason = np.fromiter(
-                    ("unexamined" in row for row in examples(request.datasets)), bool
-                )
-                unseen = unseen.where(~np.isin(unseen.group, rows.group[chosen_for_a_reason]))
-            drawn = np.isin(rows.group, splits.draw(unseen, size_to_draw(exam, unseen, request, notes)))
-        if drawn.any():
-            ledger, chosen = ledger.hold(rows.where(drawn)), list(compress(examples(request.datasets), drawn))
-            project.held = store.save(
-                project.owner_id, "held.jsonl", map(dump_line, held_examples(project) + chosen)
-            )
-            if exam:
-                project.waiting_groups += len(np.unique(rows.group[drawn]))
-                notes.append(f"{drawn.sum():,} new rows are held out, and wait for the exam to be refreshed.")
-            else:
-                exam = versions.from_examples(project, chosen, "", request.scorer, request.judge)
+            found = ledger
+        elif not (request.no_exam or compares):
+            ledger, exam = hold_examples(project, ledger, exam, rows, wanted, request, notes)
         if exam and versions.is_scored_otherwise(exam, request.scorer, request.judge):
             exam = versions.with_scorer(exam, request.scorer, request.judge)
         if exam and request.datasets and not request.no_exam:
             require_same_kind(exam, request.datasets[0])
+        if compares and not request.no_exam:
+            if not pair_file:
+                ledger = ledger.hold(preferences.drawn(pairs, ledger, rows, wanted, request))
+            ledger, pairs = preferences.examined(project, ledger, rows, pair_file, edited, request, notes)
 
-        after, allowed = ledger.train(rows)
+        allowed, drawn = wanted & ~rows.touch(ledger.held), rows.touch(ledger.held) & ~rows.touch(found.held)
+        if request.left_out is not None and (allowed != wanted).any():
+            raise Refusal(
+                f"{(allowed != wanted).sum():,} rows that the config trains on are held out for this "
+                "project's exams, so it cannot make the same adapter here. Use a new project."
+            )
         if request.trains and not allowed.any():
             raise Refusal("Every row is held out for the project's exam, so nothing is left to train on.")
+        after = ledger.train(rows.where(allowed))[0]
         # What a draw passes over has its side too, or the next round would hold out a tenth of it again.
         project.ledger = ledgers.write(project.owner_id, after if request.trains or drawn.any() else ledger)
-        with transaction.atomic():
-            project.save(update_fields=["ledger", "held", "waiting_groups"])
-            if exam and exam != project.exam:
-                # A judge costs money, so the live adapter then sits as the round's rival, under its cap.
-                adopted = versions.adopt(project, exam, live_sits=not exam.judge)
-                notes.append(f"The project's exam is now version {adopted.version}.")
-            store.release(old_files)
+        adopt(project, [exam, pairs, *guards], old_files, notes)
+    exam = project.preference_exam if compares else project.exam
     if exam and not request.no_exam and exam.group_count < project.min_groups:
         notes.append(
             f"The exam has {exam.group_count:,} groups and the gate needs {project.min_groups:,}, "
@@ -143,9 +104,75 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
         )
     replaced = before.version if before and before != project.exam else None
     first = np.setdiff1d(after.trained, ledger.trained)
-    return Settled(
-        None if request.no_exam else project.exam, rows, allowed, int(drawn.sum()), notes, replaced, first
-    )
+    return Settled(None if request.no_exam else exam, rows, allowed, int(drawn.sum()), notes, replaced, first)
+
+
+def is_of_pairs(source: Dataset | None, objective: Objective) -> bool:
+    """Whether an exam file becomes the exam of preferences."""
+    return bool(source and objective in COMPARING and objectives.count(source, "kto"))
+
+
+def corrected(
+    project: Project, datasets: list[Dataset], notes: list[str], keeps_exam: bool = True
+) -> tuple[Exam | None, list[Exam], set[str]]:
+    """Its exam and guards as this data corrects them, and the keys of the rows that were edited."""
+    is_new = keeps_exam and any(each.pk not in project.heeded for each in datasets)
+    found = corrections.heed(project, datasets, held := held_examples(project) if is_new else [])
+    found.of_held(project, held)
+    exam = found.of_exam(project.exam, notes) if project.exam and keeps_exam else project.exam
+    return exam, [found.of_exam(each, notes) for each in project.guards.all()], found.edited
+
+
+@transaction.atomic
+def adopt(
+    project: Project, exams: list[Exam | None], old_files: list[StoredFile | None], notes: list[str]
+) -> None:
+    project.save(update_fields=["ledger", "held", "heeded", "waiting_groups"])
+    for exam in filter(None, exams):
+        if not exam.pk:
+            # A judge costs money, so the live adapter then sits as the round's rival, under its cap.
+            version = versions.adopt(project, exam, live_sits=not exam.judge).version
+            which = (
+                f"guard {exam.guard}" if exam.guard else "exam of preferences" if exam.compares else "exam"
+            )
+            notes.append(f"The project's {which} is now version {version}.")
+    store.release(old_files)
+
+
+def hold_examples(
+    project: Project,
+    ledger: Ledger,
+    exam: Exam | None,
+    rows: Rows,
+    wanted: np.ndarray,
+    request: ExamRequest,
+    notes: list[str],
+) -> tuple[Ledger, Exam | None]:
+    examinable, groups = drawn_at_random(request.datasets, rows), splits.none()
+    unseen = ledger.unseen(rows.where(examinable))
+    if not exam and project.preference_exam:  # what is held out for preferences can serve twice
+        groups = rows.group[rows.touch(ledger.held) & examinable]
+    if request.left_out is not None:
+        spare = ledger.unseen(rows.where(examinable & ~wanted))
+        groups = groups if exam or len(groups) else splits.draw(spare, request.groups or splits.MOST_GROUPS)
+    elif not len(groups):
+        groups = splits.draw(unseen, size_to_draw(exam, unseen, request, notes))
+    if not (drawn := np.isin(rows.group, groups)).any():
+        return ledger, exam
+    chosen = list(compress(examples(request.datasets), drawn))
+    project.held = store.save(project.owner_id, "held.jsonl", map(dump_line, held_examples(project) + chosen))
+    if exam:
+        project.waiting_groups += len(np.unique(groups))
+        notes.append(f"{drawn.sum():,} new rows are held out, and wait for the exam to be refreshed.")
+    exam = exam or versions.from_examples(project, chosen, "", request.scorer, request.judge)
+    return ledger.hold(rows.where(drawn)), exam
+
+
+def drawn_at_random(datasets: list[Dataset], rows: Rows) -> np.ndarray:
+    if not any(dataset.requests_of_id for dataset in datasets):
+        return np.ones(len(rows), bool)
+    chosen_for_a_reason = np.fromiter(("unexamined" in row for row in examples(datasets)), bool)
+    return ~np.isin(rows.group, rows.group[chosen_for_a_reason])
 
 
 def give_back(round: Round) -> None:
@@ -202,7 +229,7 @@ def from_file(
             "The gate leaves out those that an adapter trained on."
         )
     return ledger.hold(rows), versions.from_examples(
-        project, list(compress(source.rows(), chosen)), source.name, request.scorer, request.judge
+        project, list(compress(examples([source]), chosen)), source.name, request.scorer, request.judge
     )
 
 

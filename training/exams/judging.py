@@ -6,6 +6,7 @@ from django.db import transaction
 
 from machines.files import store
 from machines.models import Job
+from nodeagent.protocol import scorers
 from nodeagent.protocol.errors import Refusal, at_field
 from nodeagent.protocol.rows import ExamRow, dump_line, final_text
 from nodeagent.protocol.specs import Answer
@@ -13,7 +14,6 @@ from training.asking import jobs, naming, questions
 from training.exams import sharing
 from training.models import Asking, Project, Reply, RoundJob, Sitting
 from training.models.askings import Brief
-from training.scoring import scorers
 from webapp.accounts.models import User
 
 USUAL_RUBRIC = (

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from django.db import transaction
 
 from machines import wake
-from nodeagent.protocol import shapes
+from nodeagent.protocol import scorers, shapes
 from nodeagent.protocol.errors import Refusal, at_field
 from nodeagent.protocol.shapes import Shape
 from training.asking import briefs
-from training.exams import holdout, sittings
+from training.exams import indexing, sittings
 from training.models import Dataset, Project
 from training.options import Holding
-from training.scoring import scorers
 
 
 def hold(project: Project, given: Holding) -> Shape:
@@ -43,8 +42,8 @@ def grow(project: Project, datasets: list[Dataset]) -> None:
 
 def classes_of(known: list[str], datasets: Iterable[Dataset]) -> list[str]:
     spellings = {scorers.normalise(name): name for name in known}
-    for row in holdout.examples(each for each in datasets if each.file and each.findings.classes):
-        if name := holdout.last_words(row).strip():
+    for row in indexing.examples(each for each in datasets if each.file and each.findings.classes):
+        if name := indexing.last_words(row).strip():
             spellings.setdefault(scorers.normalise(name), name)
     return list(spellings.values())
 

@@ -62,6 +62,11 @@ class Examinee:
         return " ".join(["transformers", *(word for word, applies in words.items() if applies)])
 
 
+def fitted(exam: Exam, model: Examinee) -> Examinee:
+    """A project's classes are those of its own task, and would hide what a model has forgotten of another."""
+    return replace(model, shape=Shape()) if exam.guard or exam.compares else model
+
+
 def key_of(exam: Exam, model: Examinee | Sitting) -> str:
     adapter = model.adapter and model.adapter.sha256
     parts = [exam.pk, model.student, model.revision, adapter, model.system, model.runtime]
@@ -114,7 +119,7 @@ def existing(exam: Exam, model: Examinee) -> Sitting | None:
 def each_existing(wanted: Sequence[tuple[Exam, Examinee] | None]) -> list[Sitting | None]:
     """In one query. A sitting under `auto` is filed under the precision that it had once it has ended, so a
     model under `auto` takes the earliest that has ended in any."""
-    keys = [[key_of(each[0], model) for model in alike(each[1])] if each else [] for each in wanted]
+    keys = [[key_of(each[0], model) for model in alike(fitted(*each))] if each else [] for each in wanted]
     found = Sitting.objects.select_related("job", "exam").in_bulk(list(chain(*keys)), field_name="key")
 
     def best(own: str = "", *others: str) -> Sitting | None:
@@ -171,6 +176,7 @@ def request(exam: Exam, model: Examinee, by: Round | None = None) -> Sitting:
 def ensure(exam: Exam, model: Examinee) -> Sitting:
     """The caller makes something await it, in the same transaction."""
     project = Project.objects.select_for_update(no_key=True).get(pk=exam.project_id)
+    model = fitted(exam, model)
     if sitting := existing(exam, model):
         if sitting.last_job.state != Job.State.CANCELLED and not misses_calls(sitting):
             if transitions.resume(sitting.last_job.pk):  # it was stopped, or had failed

@@ -39,6 +39,7 @@ def table(headings: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str
 
 def opening(round: Round) -> Iterator[str]:
     base = [] if Student(id=round.student).is_folder else [f"base_model: {json.dumps(round.student)}"]
+    base += [f"library_name: {'transformers' if round.whole_model else 'peft'}"]
     yield from ["---", *base, "pipeline_tag: text-generation", "---", ""]
     yield f"# {plain(round.project.name)}, {round}\n"
     yield (
@@ -57,11 +58,13 @@ def opening(round: Round) -> Iterator[str]:
 def data(round: Round) -> Iterator[str]:
     if datasets := list(round.datasets.all()):
         yield "## Data\n"
-        rows = [
-            [each.name, f"{each.findings.kept:,}", each.file and each.file.sha256[:12]] for each in datasets
-        ]
+        rows = [[each, f"{each.findings.kept:,}", each.file and each.file.sha256[:12]] for each in datasets]
         yield from table(["dataset", "rows", "SHA-256"], rows)
-    if datasets and (split := round.split):
+    for dataset in datasets:
+        labelled = {str(dataset.job.asking.brief.model.title): dataset.findings.kept} if dataset.job else {}
+        for teacher, count in (dataset.findings.teachers or labelled).items():
+            yield f"\nA teacher, {plain(teacher)}, made the labels of {count:,} rows in {plain(dataset)}."
+    if datasets and (split := round.split) and "validation" in split:
         yield f"\n{split['train']:,} rows were for training, and {split['validation']:,} for validation."
 
 
@@ -69,6 +72,7 @@ def recipe(round: Round) -> Iterator[str]:
     names = ["method", "precision", "rank", "lr", "batch_size", "epochs", "max_steps", "max_length", "seed"]
     given = round.options.model_dump() | {"rank": None if round.whole_model else round.options.rank}
     names += [name for name in ("early_stop", "thinking") if given[name]]
+    names += {"sft": [], "reward": ["objective", "samples"]}.get(given["objective"], ["objective", "beta"])
     if not round.outside:
         yield "## Recipe\n"
         yield from table(["option", "value"], [[n, given[n]] for n in names if given.get(n) is not None])
@@ -81,6 +85,7 @@ def scores(round: Round) -> Iterator[str]:
     sat = [
         *round.sittings,
         round.teacher_sitting,
+        *(each for guard in round.guardings.all() for each in (guard.baseline, guard.sitting)),
         *(each for export in artifacts.of(round) for each in (export.rival, export.proof)),
     ]
     scored = [each for each in dict.fromkeys(sat) if each and each.figures]
@@ -100,7 +105,8 @@ def score_row(sitting: Sitting) -> list[object]:
     exam, figures = sitting.exam, sitting.figures or {}
     score, low, high = (exam.scoring.show(figures[name]) for name in ("score", "low", "high"))
     seen = f", {figures['trained_on']:,} of them trained on" if figures["trained_on"] else ""
-    described = f"version {exam.version}: {exam.measure.rstrip(',')}, {exam.row_count:,} rows{seen}"
+    name = exam if exam.guard else f"version {exam.version}"
+    described = f"{name}: {exam.measure.rstrip(',')}, {exam.row_count:,} rows{seen}"
     return [sitting.label, described, score, f"{low} to {high}"]
 
 

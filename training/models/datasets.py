@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 from django.db import models
+from django.db.models import Q
 from django.urls import reverse
 from pydantic import BaseModel
 
@@ -9,8 +11,9 @@ from machines.models import Job, StoredFile
 from machines.models.typed import TypedJSON
 from nodeagent.protocol.rows import Example, load_lines
 from training.models.askings import Asking
+from training.models.members import SharedQuerySet, projects_of
 from training.readers import Report
-from webapp.accounts.models import OwnedQuerySet, User
+from webapp.accounts.models import User
 
 
 class Form(BaseModel):
@@ -18,6 +21,15 @@ class Form(BaseModel):
 
     left_out: str = ""  # the system prompt that they all had, and the rows lack
     schemas: list[str] = []  # with "" for none
+
+
+class DatasetQuerySet(SharedQuerySet["Dataset"]):
+    owner_field = "owner"
+
+    def shared_with(self, user: User, **how: Any) -> Q:
+        ordinary = Q(project__in=projects_of(user, **how), dataset__requests_of=None)
+        reached = Q(project__owner=user) | ordinary | Q(project__in=projects_of(user, requests=True, **how))
+        return Q(pk__in=Dataset.projects.through.objects.filter(reached).values("dataset"))
 
 
 class Dataset(models.Model):
@@ -55,16 +67,28 @@ class Dataset(models.Model):
     # Of one that is made of a project's requests.
     requests_of = models.ForeignKey("training.Project", models.SET_NULL, null=True, related_name="datasets")
     form = TypedJSON(Form)
+    # Of one that is an edit of another. `changes` has rows before and after, and until then the plan.
+    version = models.IntegerField(default=1)
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="versions")
+    changes = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
+    fixes = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    edited_by = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    corrects = models.ForeignKey(
+        "training.Project", models.SET_NULL, null=True, related_name="+"
+    )  # has yet to
+
+    projects = models.ManyToManyField("training.Project", related_name="data")  # whose members may see it
+    digest = models.CharField(max_length=64, blank=True)  # of its rows' content, once that has been needed
 
     created_at = models.DateTimeField(auto_now_add=True)
 
-    objects = OwnedQuerySet["Dataset"].as_manager()
+    objects = DatasetQuerySet.as_manager()
 
     class Meta:
         ordering = ["-pk"]
 
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name}, version {self.version}" if self.version > 1 else self.name
 
     def get_absolute_url(self) -> str:
         return reverse("dataset", args=[self.pk])
@@ -100,7 +124,37 @@ class Dataset(models.Model):
         )
         return [*rounds.distinct(), *trials.distinct()]
 
-    def rows(self) -> Iterator[Example]:
+    def lines(self) -> Iterator[bytes]:
         if self.file:
             with self.file.open() as file:
+                yield from iter(file.readline, b"")
+
+    def rows(self) -> Iterator[Example]:
+        return load_lines(self.lines())
+
+    def changed_rows(self) -> Iterator[dict[str, Any]]:
+        if self.changes:
+            with self.changes.open() as file:
                 yield from load_lines(iter(file.readline, b""))
+
+    def lineage(self) -> Iterator["Dataset"]:
+        """Itself, and then the versions that it was made from."""
+        version: Dataset | None = self
+        while version:
+            yield version
+            version = version.parent
+
+
+class Edit(models.Model):
+    """A change to one row, which its maker has yet to save in a new version."""
+
+    dataset = models.ForeignKey(Dataset, models.CASCADE, related_name="edits")
+    by = models.ForeignKey(User, models.CASCADE, related_name="+")
+    row = models.IntegerField()  # its place in the dataset, from zero
+    after = models.TextField(blank=True)  # as JSON; empty if the row is to go
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["dataset", "by", "row"], name="one_edit_of_a_row")]
+
+    def __str__(self) -> str:
+        return f"edit of row {self.row + 1}"

@@ -1,5 +1,5 @@
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from django.db import models
 from django.db.models import Q
@@ -8,18 +8,26 @@ from django.urls import reverse
 from machines.models import Job, StoredFile
 from machines.models.typed import TypedJSON
 from nodeagent.protocol.rows import ExamRow, load_lines
+from nodeagent.protocol.scorers import PREFERENCE, SCORERS, Scorer
 from nodeagent.protocol.specs import ANSWERS, Answer
 from training.models.askings import Brief
-from training.scoring.scorers import SCORERS, Scorer
-from webapp.accounts.models import OwnedQuerySet, User
+from training.models.members import SharedQuerySet
+from webapp.accounts.models import User
 
 
 class Exam(models.Model):
     """Its rows, scorer, judge and answer limit are its identity, and never change."""
 
     project = models.ForeignKey("training.Project", models.CASCADE, related_name="exams")
-    version = models.IntegerField()
+    version = models.IntegerField(null=True)  # null for a dataset's own rows, sat to find wrong labels
+    dataset = models.ForeignKey(
+        "training.Dataset", models.SET_NULL, null=True, related_name="checks"
+    )  # those
+    of_requests = models.BooleanField(default=False)  # and whether they are requests
+    guard = models.CharField(max_length=60, blank=True)  # its name, if it is one
     file = models.ForeignKey(StoredFile, models.RESTRICT, related_name="+")
+    # Each row's id and line, which are no part of its identity.
+    origins = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
     scorer = models.CharField(max_length=16)
     judge = TypedJSON(Brief)
     answer_limit = models.IntegerField()
@@ -36,7 +44,17 @@ class Exam(models.Model):
         constraints = [models.UniqueConstraint(fields=["project", "version"], name="one_exam_of_a_version")]
 
     def __str__(self) -> str:
-        return f"exam {self.version}"
+        if self.version is None:
+            return f"the rows of {self.source}"
+        return f"guard {self.guard}" if self.guard else f"exam {self.version}"
+
+    @property
+    def kind(self) -> str:
+        return "guard" if self.guard else "preferences" if self.compares else "main"
+
+    @property
+    def compares(self) -> bool:
+        return self.scorer == PREFERENCE
 
     @property
     def scoring(self) -> Scorer:
@@ -45,7 +63,7 @@ class Exam(models.Model):
     @property
     def is_agreement(self) -> bool:
         """A score against a model's answers is never accuracy."""
-        return bool(self.labelled_by) and not self.scoring.unit
+        return bool(self.labelled_by) and not self.scoring.weigh
 
     @property
     def measure(self) -> str:
@@ -57,11 +75,24 @@ class Exam(models.Model):
     @cached_property
     def rows(self) -> list[ExamRow]:
         with self.file.open() as file:
-            return list(load_lines(iter(file.readline, b"")))
+            rows = list(load_lines(iter(file.readline, b"")))
+        if self.origins and self.origins.is_there:
+            with self.origins.open() as file:
+                return [
+                    row | origin
+                    for row, origin in zip(rows, load_lines(iter(file.readline, b"")), strict=True)
+                ]
+        return rows
 
 
-class SittingQuerySet(OwnedQuerySet["Sitting"]):
-    owner_field = "exam__project__owner"
+class SittingQuerySet(SharedQuerySet["Sitting"]):
+    owner_field, project_field = "exam__project__owner", "exam__project"
+
+    def shared_with(self, user: User, **how: Any) -> Q:
+        of_traffic = Q(exam__of_requests=True)
+        return super().shared_with(user, **how) & ~of_traffic | super().shared_with(
+            user, requests=True, **how
+        )
 
     def wanting(self, jobs: list[Job]) -> Self:
         """Those with one of these jobs that a request or a trial awaits, whatever their rounds do."""

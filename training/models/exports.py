@@ -6,8 +6,8 @@ from django.utils import timezone
 from machines.models import Job, JobFile, StoredFile
 from nodeagent.protocol import exporting
 from training.models.exams import Sitting
+from training.models.members import SharedQuerySet
 from training.models.rounds import Round
-from webapp.accounts.models import OwnedQuerySet
 
 # What each download is called by those who ask for it, and by the job that makes it.
 KINDS = {
@@ -18,8 +18,8 @@ KINDS = {
 }
 
 
-class ExportQuerySet(OwnedQuerySet["Export"]):
-    owner_field = "round__project__owner"
+class ExportQuerySet(SharedQuerySet["Export"]):
+    owner_field, project_field = "round__project__owner", "round__project"
 
     def with_files(self) -> Self:
         related = self.select_related("job", "round__project", "proof__job", "proof__exam", "rival__job")
@@ -94,3 +94,28 @@ class Export(models.Model):
         if self.proof.job.cause == "no_machine":
             return f"It sits the exam when a machine has llama.cpp. {self.proof.job.reason}"
         return next((job.reason for job in self.jobs if job.reason), "It is sitting the exam.")
+
+
+class Publication(models.Model):
+    """A round's files, sent to a repository on Hugging Face."""
+
+    class State(models.TextChoices):
+        SENDING = "sending"
+        DONE = "done"
+        FAILED = "failed"
+
+    round = models.ForeignKey("training.Round", models.CASCADE, related_name="publications")
+    repository = models.CharField(max_length=200)
+    public = models.BooleanField()
+    state = models.CharField(max_length=16, choices=State, default=State.SENDING, db_index=True)
+    reason = models.TextField(blank=True)  # what it is sending, or why it failed
+    url = models.CharField(max_length=500, blank=True)
+    files = models.JSONField(default=list)  # the names that the hub has put there
+    at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [models.UniqueConstraint(fields=["round", "repository"], name="one_publication_there")]
+
+    def __str__(self) -> str:
+        return f"hf:{self.repository}"

@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from django.core.validators import MaxValueValidator, MinValueValidator
@@ -6,13 +7,37 @@ from django.urls import reverse
 
 from machines.models import StoredFile
 from machines.models.typed import TypedJSON
+from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.shapes import Shape
 from training.models.exams import Exam, Sitting
+from training.models.members import ONLY_OWNERS, ONLY_VIEWING, Member, SharedQuerySet
 from training.scoring.gate import Thresholds
-from webapp.accounts.models import OwnedQuerySet, User
+from webapp.accounts.models import User
 
 
-class ProjectQuerySet(OwnedQuerySet["Project"]):
+@dataclass(frozen=True)
+class Access:
+    """What one user may do in one project."""
+
+    edits: bool = False
+    requests: bool = False  # they see the kept ones
+    manages: bool = False  # its members, its serving and its apps' tokens
+
+    def __str__(self) -> str:
+        return "manager" if self.manages else "editor" if self.edits else "viewer"
+
+    def require(self, edits: bool = False, requests: bool = False, manages: bool = False) -> None:
+        if requests and not self.requests:
+            raise Refusal("The project's owner has not shared its requests with you.", 403)
+        if manages and not self.manages:
+            raise Refusal(ONLY_OWNERS, 403)
+        if edits and not self.edits:
+            raise Refusal(ONLY_VIEWING, 403)
+
+
+class ProjectQuerySet(SharedQuerySet["Project"]):
+    owner_field, project_field = "owner", "pk"
+
     def lock(self, *ids: int) -> None:
         """In one order, so that two who each need both cannot wait for each other."""
         list(self.select_for_update(no_key=True).filter(pk__in=ids).order_by("pk"))
@@ -30,8 +55,11 @@ class Project(models.Model):
     mapping = models.JSONField(default=dict)
 
     exam = models.ForeignKey(Exam, models.SET_NULL, null=True, related_name="+")
+    preference_exam = models.ForeignKey(Exam, models.SET_NULL, null=True, related_name="+")  # of pairs
+    guards = models.ManyToManyField(Exam, related_name="guarded")  # one of each name
     ledger = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # each group's side
     held = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")  # rows drawn for exams
+    heeded = models.JSONField(default=list)  # the datasets whose answers have corrected its exams
     waiting_groups = models.IntegerField(default=0)  # held out since the exam was drawn
     shape = TypedJSON(Shape)  # that its sittings and answers are held to
     shape_grows = models.BooleanField(default=False)  # by the classes of each new round's data
@@ -67,6 +95,16 @@ class Project(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("project", args=[self.pk])
+
+    def access(self, user: User) -> Access:
+        if user.is_staff or user.pk == self.owner_id:
+            return Access(True, True, True)
+        member = self.members.filter(user=user).first()
+        return Access(member.role == Member.Role.EDITOR, member.requests) if member else Access()
+
+    @property
+    def present_exams(self) -> list[Exam]:
+        return [*filter(None, [self.exam, self.preference_exam]), *self.guards.order_by("guard")]
 
     @property
     def needs_trust(self) -> bool:

@@ -8,9 +8,10 @@ from django.urls import reverse
 
 from nodeagent.protocol.rows import Message
 from training.models.datasets import Dataset
+from training.models.members import SharedQuerySet
 from training.models.projects import Project
 from training.models.rounds import Round
-from webapp.accounts.models import OwnedQuerySet, User
+from webapp.accounts.models import User
 
 UNRANKED = 2.0
 
@@ -19,8 +20,9 @@ def turn(text: str) -> Message | None:
     return json.loads(text) if text else None
 
 
-class KeptRequestQuerySet(OwnedQuerySet["KeptRequest"]):
-    owner_field = "project__owner"
+class KeptRequestQuerySet(SharedQuerySet["KeptRequest"]):
+    def shared_with(self, user: User, **how: Any) -> models.Q:
+        return super().shared_with(user, requests=True, **how)
 
 
 class KeptRequest(models.Model):

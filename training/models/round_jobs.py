@@ -84,6 +84,7 @@ class RoundJob(models.Model):
         SITTING = "sitting"
         LABELLING = "labelling"  # of one of its datasets
         TEACHER = "teacher"  # the teacher's sitting
+        GUARD = "guard"  # the adapter's or the baseline's sitting of a further exam
         JUDGING = "judging"  # of one of its sittings
         EARLIER = "earlier"  # from before a Resume: it stays in the cost and the log, and decides nothing
 

@@ -12,17 +12,18 @@ from machines.models import Attempt, Job, StoredFile
 from machines.models.typed import TypedJSON
 from nodeagent.protocol import exporting, families
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.specs import WHOLE_MODEL, Method, Precision
+from nodeagent.protocol.specs import COMPARING, WHOLE_MODEL, Method, Precision
 from training.models.askings import Brief
 from training.models.datasets import Dataset, Form
 from training.models.exams import Exam, Sitting
+from training.models.members import SharedQuerySet
 from training.models.projects import Project
 from training.models.round_jobs import RoundJob, StateOfRound
 from training.models.searches import Contender, Run, Search, contenders
 from training.models.status import Status, search_status, status_of
 from training.options import Options
 from training.scoring.margin import Standing
-from webapp.accounts.models import OwnedQuerySet, User
+from webapp.accounts.models import User
 
 
 class Examined(models.Model):
@@ -47,9 +48,7 @@ def links_with_jobs(path: str = "links") -> models.Prefetch:
     return models.Prefetch(path, links, to_attr="fetched_links")
 
 
-class RoundQuerySet(OwnedQuerySet["Round"]):
-    owner_field = "project__owner"
-
+class RoundQuerySet(SharedQuerySet["Round"]):
     def with_state(self) -> Self:
         return self.annotate(state=StateOfRound("pk"))
 
@@ -61,7 +60,11 @@ class RoundQuerySet(OwnedQuerySet["Round"]):
             "project__owner", "started_by", "job", "exam", "adapter", "sitting__job", "baseline__job"
         )
         return related.with_state().prefetch_related(
-            "job__attempts__machine", "declines__by", links_with_jobs()
+            "job__attempts__machine",
+            "declines__by",
+            "guardings__sitting__exam",
+            "guardings__baseline",
+            links_with_jobs(),
         )
 
     def unfinished(self) -> Self:
@@ -88,6 +91,8 @@ class RoundQuerySet(OwnedQuerySet["Round"]):
 class Round(Examined):
     project = models.ForeignKey(Project, models.CASCADE, related_name="rounds")
     key = models.CharField(max_length=200, blank=True)
+    name = models.CharField(max_length=100, blank=True)
+    notes = models.TextField(blank=True)
     job = models.OneToOneField(Job, models.RESTRICT, related_name="round")
     student = models.CharField(max_length=300)
     revision = models.CharField(max_length=64, blank=True)
@@ -135,6 +140,16 @@ class Round(Examined):
         return reverse("round", args=[self.pk])
 
     @property
+    def title(self) -> str:
+        return f"Round {self.pk}: {self.name}" if self.name else f"Round {self.pk}"
+
+    @property
+    def seconds(self) -> float:
+        """Of training, on machines."""
+        jobs = (link.job for link in self.parts if link.role in RoundJob.TRAINS)
+        return sum(attempt.seconds() for job in jobs for attempt in job.attempts.all())
+
+    @property
     def sittings(self) -> list[Sitting]:
         return list(dict.fromkeys(sitting for sitting in (self.baseline, self.sitting) if sitting))
 
@@ -142,7 +157,23 @@ class Round(Examined):
     def asked(self) -> list[Brief]:
         """Its teacher and its judge."""
         exam = self.exam if self.exam_id or self.options.no_exam or self.scorer else self.project.exam
+        exam = self.project.exam if self.compares else exam
         return [self.teacher, exam.judge if exam else self.judge]
+
+    @property
+    def compares(self) -> bool:
+        """It learns from preferences, and is examined on them."""
+        return self.options.objective in COMPARING
+
+    @property
+    def present_exam(self) -> Exam | None:
+        return self.project.preference_exam if self.compares else self.project.exam
+
+    @property
+    def present_guards(self) -> list[Exam]:
+        """Those on which it must not get worse."""
+        ordinary = [self.project.exam] if self.compares and self.project.exam else []
+        return [*ordinary, *self.project.guards.order_by("guard")]
 
     @property
     def parts(self) -> list[RoundJob]:
@@ -284,6 +315,33 @@ class Round(Examined):
             # It ended after its own row was read, so that row lacks the adapter or the verdict.
             return Status(Job.State.RUNNING, status.stage, "Ending")
         return status
+
+
+class Sides(models.Model):
+    """Where a round's rows went, by their numbers among those that its objective takes, from zero."""
+
+    round = models.OneToOneField(Round, models.CASCADE, related_name="sides")
+    datasets = models.JSONField()  # their ids, in order
+    left_out = models.JSONField()
+    validation = models.JSONField()
+    given = models.BooleanField(default=False)  # by a config, and not drawn
+
+    def __str__(self) -> str:
+        return f"sides of round {self.round_id}"
+
+
+class Guarding(models.Model):
+    """A further exam that a round sat when it ended, beside its baseline."""
+
+    round = models.ForeignKey(Round, models.CASCADE, related_name="guardings")
+    sitting = models.ForeignKey(Sitting, models.RESTRICT, related_name="+")
+    baseline = models.ForeignKey(Sitting, models.RESTRICT, related_name="+")
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return f"{self.sitting.exam} of round {self.round_id}"
 
 
 class Candidate(Round):

@@ -10,14 +10,12 @@ from nodeagent.protocol import units
 from training.models.askings import Brief
 from training.models.datasets import Dataset
 from training.models.exams import Sitting
+from training.models.members import SharedQuerySet
 from training.models.projects import Project
 from training.models.rounds import Examined, Round, links_with_jobs
-from webapp.accounts.models import OwnedQuerySet
 
 
-class TrialQuerySet(OwnedQuerySet["Trial"]):
-    owner_field = "project__owner"
-
+class TrialQuerySet(SharedQuerySet["Trial"]):
     def with_entries(self) -> Self:
         entries = Entry.objects.select_related(
             "sitting__job", "sitting__judging", "round__sitting", "kept_sitting"
@@ -32,6 +30,7 @@ class Trial(Examined):
     project = models.ForeignKey(Project, models.CASCADE, related_name="trials")
     datasets = models.ManyToManyField(Dataset, related_name="trials")
     exam_source = models.ForeignKey(Dataset, models.RESTRICT, null=True, related_name="examined_trials")
+    guard = models.CharField(max_length=60, blank=True)  # that it sits, in place of the project's exam
     train_steps = models.IntegerField(null=True)
     prepared = models.BooleanField(default=False, db_index=True)
     reason = models.TextField(blank=True)  # why it could not be prepared

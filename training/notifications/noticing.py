@@ -135,7 +135,9 @@ def announce(round: Round, occasion: str, topic: str, news: str, detail: str) ->
         title=f"Round {round.pk} of {round.project} {news}",
         body=f"{detail.strip().splitlines()[0][:REASON_LENGTH] if detail.strip() else news}\n{link}".strip(),
     )
-    audience = Q(owner__is_staff=True) if topic == "requested" else Q(owner=round.project.owner_id)
+    starter = round.project.members.filter(user=round.started_by).values("user")
+    own = Q(owner=round.project.owner_id) | Q(owner__in=starter)
+    audience = Q(owner__is_staff=True) if topic == "requested" else own
     if topic:
         for destination in Destination.objects.allowed().filter(
             audience, created_at__lte=at, **{topic: True}

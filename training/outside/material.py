@@ -11,7 +11,7 @@ from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.outside import Material
 from training.datasets import lifecycle
-from training.exams import holdout, leaks, ledgers
+from training.exams import holdout, indexing, leaks, ledgers
 from training.models import Dataset, Project, Round
 from training.rounds.endings import training_ended
 from training.scoring import splits
@@ -33,6 +33,7 @@ def declare(user: User, round: Round, material: Material) -> None:
         round = Round.objects.locked(round)
         lifecycle.hold([*datasets, *exam])
         round.datasets.add(*datasets)
+        round.project.data.add(*datasets, *exam)
         if exam:
             round.exam_source = exam[0]
             round.save(update_fields=["exam_source"])
@@ -65,7 +66,7 @@ def settle(round: Round) -> None:
 def hashes_of(datasets: list[Dataset]) -> np.ndarray:
     """Of every row: unlike a round of the hub's own, a script was not kept from those that are held out."""
     hashes = array("Q")
-    for row in holdout.examples(datasets):
+    for row in indexing.examples(datasets):
         hashes.extend((int(row["group"], 16), int(row["key"], 16), *leaks.openings(row)))
     return np.array(hashes, np.uint64)
 
@@ -83,9 +84,9 @@ def doubts(round: Round, datasets: list[Dataset]) -> np.ndarray:
 def take_sides(round: Round, datasets: list[Dataset]) -> list[str]:
     """Adopts its exam, and keeps its rows out of any that is drawn later. No refusal costs the adapter."""
     requests = (
-        [holdout.ExamRequest([], round.exam_source, no_exam=True, trains=False)] if round.exam_source else []
+        [indexing.ExamRequest([], round.exam_source, no_exam=True, trains=False)] if round.exam_source else []
     )
-    requests += [holdout.ExamRequest(datasets, no_exam=True)] if datasets else []
+    requests += [indexing.ExamRequest(datasets, no_exam=True)] if datasets else []
     notes = []
     for request in requests:
         try:

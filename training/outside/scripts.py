@@ -30,6 +30,7 @@ State = Job.State
 def begin(user: User, script: Script, now: datetime) -> Welcome:
     """The script gets a machine's token, so that it uses the routes that every attempt has."""
     project, student, token = projects.find_or_new(user, script.project), pinned(script), secrets.make("rhm")
+    project.access(user).require(manages=True)  # its token would outlast a membership
     with transaction.atomic():
         project = Project.objects.select_for_update(no_key=True).get(pk=projects.saved(project).pk)
         round = project.rounds.filter(key=key_of(script), job__kind=Job.OUTSIDE).first()

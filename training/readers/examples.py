@@ -3,10 +3,11 @@
 import hashlib
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from nodeagent.protocol.rows import Example, Message, is_trained
-from training.unicode import compatible
+from nodeagent.protocol.rows import Example, Message, answer_text, as_context, is_trained, waits
+from nodeagent.protocol.unicode import compatible
 
 from . import names, ratings
 from .conversations import check_trainable, drop_blank_answer, is_formula_error, messages_of
@@ -35,9 +36,15 @@ def key_of(messages: list[Message]) -> str:
 def example_of(record: Record, shape: Shape, row: Row) -> Example:
     if shape.media and any(record.get(key) for key in shape.media):
         raise BadRow(MEDIA_REASON)
-    if shape.verdict or shape.score:
-        _check_rating(record, shape, row)
+    good = _rating(record, shape, row) if shape.verdict or shape.score else None
+    if good is False and not shape.rated:
+        raise BadRow("the answer is rated as bad")
     example = BUILDERS[shape.kind](record, shape, row)
+    if shape.rejected:
+        _add_rejected(example, record, shape, row)
+    elif shape.rated and good is not None and not waits(messages := example["messages"]):
+        _end_at(example, max(at for at, each in enumerate(messages) if is_trained(each)))
+        example["good"] = good
     example["group"] = example["key"]
     if shape.group:
         if (group := as_text(value_at(record, shape.group))).strip():
@@ -45,20 +52,60 @@ def example_of(record: Record, shape: Shape, row: Row) -> Example:
         else:
             row.note("Rows with nothing in the group column are grouped by their prompt.")
     example["line"] = row.line
+    if shape.id:
+        given = value_at(record, shape.id)
+        text = "" if given is None else as_text(given).strip()
+        if text and text.isprintable() and len(text) <= names.LONGEST_NAME:
+            example["id"] = given if type(given) is int else text
     return example
 
 
-def _check_rating(record: Record, shape: Shape, row: Row) -> None:
+def _add_rejected(example: Example, record: Record, shape: Shape, row: Row) -> None:
+    """A pair is the first answer at which its two conversations part."""
+    better = example["messages"]
+    if shape.whole:
+        worse = [
+            *better[:-1],
+            *_turns("assistant", _structure(_value(record, shape.rejected, row), row), row),
+        ]
+        check_trainable(worse)
+    else:
+        worse = _chat(record, replace(shape, answer=shape.rejected), row)["messages"]
+    said = enumerate(zip(better, worse, strict=False))
+    at = next((n for n, (one, other) in said if _said(one) != _said(other)), None)
+    if at is None:
+        raise BadRow("the chosen and the rejected answer are the same")
+    if not (is_trained(better[at]) and is_trained(worse[at])):
+        raise BadRow("the chosen and the rejected answer follow different prompts")
+    if better[at + 1 :] or worse[at + 1 :]:
+        row.note("Turns after the first answer on which a pair differs are not used.")
+    _end_at(example, at)
+    example["rejected"] = worse[at]
+
+
+def _said(message: Message) -> tuple[str, str, str]:
+    return message["role"], answer_text(message).strip(), message.get("reasoning_content", "")
+
+
+def _end_at(example: Example, last: int) -> None:
+    messages = example["messages"]
+    example["messages"] = [*as_context(messages[:last]), messages[last]]
+    example["key"] = key_of(example["messages"])
+
+
+def _rating(record: Record, shape: Shape, row: Row) -> bool | None:
     verdict, score = value_at(record, shape.verdict), value_at(record, shape.score)
     approves = ratings.verdict_of(verdict)
     if shape.verdict == shape.score and ratings.spelling_of(verdict)[-1:].isdigit():
         approves = None  # a score of 0 or 1 is on a scale that we do not know
-    if approves is (plain(dotted(shape.verdict)) in ratings.OBJECTIONS):
-        raise BadRow("the answer is rated as bad")
+    good = None if approves is None else approves != (plain(dotted(shape.verdict)) in ratings.OBJECTIONS)
+    if good is False or (good and shape.rated):
+        return good
     if approves is None and verdict not in (None, ""):
         row.note(f"Answers are trained whatever their rating in {listed([dotted(shape.verdict)])}.")
     elif shape.score != shape.verdict and score not in (None, ""):
         row.note(f"Answers are trained whatever their rating in {listed([dotted(shape.score)])}.")
+    return good
 
 
 def _chat(record: Record, shape: Shape, row: Row) -> Example:
@@ -157,7 +204,7 @@ def _whole(turns: Any, reply: Any, shape: Shape, row: Row) -> list[Message]:
     if messages[-1]["role"] == "assistant":
         row.note(f"{listed([dotted(shape.reply)])} is not used where the conversation has its answer.")
         return messages
-    return _as_context(messages) + _turns("assistant", reply, row)
+    return as_context(messages) + _turns("assistant", reply, row)
 
 
 def _pair(prompt: Any, answer: Any, record: Record, shape: Shape, row: Row) -> list[Message]:
@@ -166,7 +213,7 @@ def _pair(prompt: Any, answer: Any, record: Record, shape: Shape, row: Row) -> l
         return answered
     if isinstance(prompt, list) and not (turns_in(prompt) or are_parts(prompt)):
         raise BadRow("the prompt is a list, not one text")
-    asked = _as_context(_turns("user", prompt, row))
+    asked = as_context(_turns("user", prompt, row))
     if shape.input:
         _add_input(asked, _structure(_value(record, shape.input, row), row), row)
     return [*_history(value_at(record, shape.history), row), *asked, *answered]
@@ -181,16 +228,9 @@ def _turns(role: Any, value: Any, row: Row) -> list[Message]:
     return [{"role": role, "content": row.text(value)}]
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
-    for message in messages:
-        if message["role"] == "assistant":
-            message["weight"] = 0
-    return messages
-
-
 def _add_input(asked: list[Message], value: Any, row: Row) -> None:
     if turns := turns_in(value):
-        asked[:0] = _as_context(messages_of(turns, row))
+        asked[:0] = as_context(messages_of(turns, row))
         return
     is_passages = isinstance(value, list) and all(isinstance(item, str) for item in value)
     extra = "\n\n".join(value) if is_passages else row.text(value)

@@ -1,13 +1,14 @@
 """Which shape a file has, by what most of its first rows have in common, and which each odd row has."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from .mapping import Mapping, UnclearShape
 from .names import ENVELOPES, MOST_COLUMNS, Record, dotted, listed, locate, shown
 from .ratings import verdict_of
 from .records import BadRow, Notes
-from .shapes import OtherTraining, Shape, recognise, refuse_ratings
+from .shapes import OtherTraining, Shape, as_rated, recognise
 
 MOST_LAYOUTS = 256
 
@@ -56,7 +57,7 @@ class Layouts:
             key for key in usual if 2 * sum(_is_filled(record.get(key)) for record in first) >= len(first)
         }
         if not mapping.answer_column:
-            refuse_ratings(self.main, self.sample, filled)
+            self.main = as_rated(self.main, self.sample, filled)
         self._remember(tuple(usual), self.main)
 
     def shape_of(self, record: Record) -> Shape:
@@ -76,7 +77,18 @@ class Layouts:
             return f"holds {other.what.partition(' (')[0]}, unlike the first rows"
         except UnclearShape:
             return self.main
+        if shape.rejected and not (shape.whole or self.main.rejected or self.main.rated):
+            return "holds preference pairs, unlike the first rows"
+        shape = self._keeping_ratings(shape, self.main.rated)
         return shape if shape.kind == self.main.kind else self.main
+
+    def _keeping_ratings(self, shape: Shape, rated: bool) -> Shape:
+        """A download keeps its own, however few of its rows have one."""
+        is_download = (shape.whole, shape.verdict) == (
+            ("messages",),
+            ("good",),
+        ) and not self._mapping.answer_column
+        return replace(shape, rated=is_download or (rated and bool(shape.verdict)))
 
     def _remember(self, keys: tuple[str, ...], shape: Shape | str) -> Shape | str:
         if len(self._shapes) == MOST_LAYOUTS:

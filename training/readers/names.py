@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from training.unicode import compatible
+from nodeagent.protocol.unicode import compatible
 
 from .secrets import HIDDEN, has_secret
 
@@ -23,13 +23,16 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 RAW = ("text", "content", "code")
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "tool_config", "toolconfig")
+ID = ("id", "uuid", "row_id", "example_id", "custom_id")
 MEDIA = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos")
 REJECTED = ("rejected", "rejected_response", "rejected_answer", "non_preferred_output", "dispreferred")
-PREFERENCE = (*REJECTED, "chosen", "preferred_output", "response_b", "response_k", "winner")
+CHOSEN = ("chosen", "chosen_response", "chosen_answer", "preferred_output", "preferred")
+PREFERENCE = (*REJECTED, *CHOSEN[:-1], "response_b", "response_k", "winner")
 ENVELOPES = frozenset(("row", "data", "fields", "body", "request", "_source"))  # keys around a whole row
 # Beside `text`, these only describe it. Any other column could be its answer.
 METADATA = {
-    *("id", "idx", "index", "uuid", "hash", "column_1", "unnamed:_0", "meta", "metadata"),
+    *ID,
+    *("line", "idx", "index", "hash", "column_1", "unnamed:_0", "meta", "metadata"),
     *("url", "source", "title", "author", "timestamp", "date", "created", "note", "notes", "comment"),
     *("path", "file", "filename", "file_name", "ext", "size", "repo", "repo_name", "license", "language"),
 }

@@ -46,7 +46,8 @@ class Reading:
             first, records = _first(records, tally)
             layouts = Layouts(first, self.mapping, notes)
             converted = self._converted(source, records, layouts)
-            if link := threads.link_of(layouts.sample) if layouts.main.answer else None:
+            plain_answers = layouts.main.answer and not (layouts.main.rejected or layouts.main.rated)
+            if link := threads.link_of(layouts.sample) if plain_answers else None:
                 converted = threads.joined(converted, link, not layouts.main.group, notes, self.limits)
             for line, _, example in converted:
                 if isinstance(example, BadRow):

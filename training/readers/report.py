@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from nodeagent.protocol.specs import Objective
+
 from .mapping import Mapping
 
 Kind = Literal["chat", "text", "tokens"]
@@ -42,6 +44,10 @@ class Report(BaseModel):
     read: int = 0
     kept: int = 0
     waiting: int = 0  # of those, the rows that have no answer yet
+    pairs: int = 0  # those that have a rejected answer
+    good: int = 0  # those that are rated
+    bad: int = 0
+    teachers: dict[str, int] = {}  # the rows that each model has answered
     groups: int = 0
     left_out: list[LeftOut] = []
     duplicates: Finding = Finding()  # rows that repeat an earlier one
@@ -54,6 +60,13 @@ class Report(BaseModel):
     classes: bool = False
     notes: list[str] = []
     needs_confirmation: bool = False
+
+    @property
+    def objective(self) -> Objective:
+        """What its rows are for."""
+        if self.bad and 2 * (self.good + self.bad + self.pairs) >= self.kept:
+            return "kto"
+        return "dpo" if self.pairs == self.kept else "sft"
 
     @property
     def lists_every_line(self) -> bool:

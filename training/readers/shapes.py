@@ -30,16 +30,19 @@ class Shape:
     input: Place = ()
     answer: Place = ()
     reply: Place = ()  # the answer to a `whole` that lacks one
+    rejected: Place = ()  # a worse answer
     reasoning: Place = ()
     system: Place = ()
     history: Place = ()
     tools: Place = ()
     mask: Place = ()
     group: Place = ()
+    id: Place = ()
     verdict: Place = ()
     score: Place = ()
     media: tuple[str, ...] = ()
     warning: str = ""
+    rated: bool = False  # rows keep their `verdict`, where otherwise the bad ones are left out
     may_wait: bool = False  # a row with no answer is kept
 
     def used(self) -> set[str | int]:
@@ -48,6 +51,8 @@ class Shape:
 
     def resolve(self, mapping: Mapping) -> Mapping:
         places = {"prompt": self.prompt, "answer": self.answer, "input": self.input, "group": self.group}
+        if self.rejected or self.rated:  # choosing an answer column would make plain examples of them
+            del places["answer"]
         return mapping.model_copy(update={f"{k}_column": dotted(at) for k, at in places.items() if at})
 
 
@@ -81,16 +86,20 @@ def _found(record: Record) -> str:
 def recognise(record: Record, mapping: Mapping) -> Shape:
     columns = Columns(record)
     prompt, answer = columns.chosen(mapping.prompt_column), columns.chosen(mapping.answer_column)
-    _refuse_preferences(columns, answer)
-    if prompt and prompt == answer:
+    if preferences := _preferences(columns, prompt, answer, mapping):
+        shape = preferences
+    elif prompt and prompt == answer:
         shape = _whole(columns, prompt)
     elif prompt or answer:
         shape = _pair(columns, *_complete(columns, prompt, answer, mapping.prompts), mapping)
     else:
         shape = _by_names(columns, mapping)
     shape = replace(shape, group=columns.chosen(mapping.group_column), may_wait=mapping.prompts)
-    if shape.kind == "chat":
+    if shape.rejected:
+        shape = replace(_with_extras(columns, shape), reasoning=(), reply=(), may_wait=False)
+    elif shape.kind == "chat":
         shape = _with_ratings(columns, _with_extras(columns, shape))
+    shape = replace(shape, id=columns.first(*names.ID))
     return replace(shape, media=tuple(key for key in columns.every(*names.MEDIA) if key not in shape.used()))
 
 
@@ -99,7 +108,7 @@ def _spare(columns: Columns, shape: Shape, wanted: tuple[str, ...]) -> Place:
 
 
 def _with_extras(columns: Columns, shape: Shape) -> Shape:
-    asked = shape.whole or shape.prompt
+    asked = shape.whole or shape.prompt or shape.answer
     # Only beside the Responses API's "input" is "instructions" surely the system prompt.
     systems = (*names.SYSTEM, "instructions") if plain(str(asked[-1])) == "input" else names.SYSTEM
 
@@ -206,15 +215,26 @@ def _tokens(columns: Columns, place: Place) -> Shape:
     return Shape("Token ids", "tokens", place, mask=columns.first("attention_mask"), warning=warning)
 
 
-def _refuse_preferences(columns: Columns, answer: Place) -> None:
+def _preferences(columns: Columns, prompt: Place, answer: Place, mapping: Mapping) -> Shape | None:
+    """Choosing an answer column makes plain examples of them."""
     telling = columns.every(*names.PREFERENCE)
-    if telling and (not answer or plain(str(answer[0])) in names.REJECTED):
+    if not telling or (answer and plain(str(answer[0])) not in names.REJECTED):
+        return None
+    chosen, rejected = columns.first(*names.CHOSEN), columns.first(*names.REJECTED)
+    whole = columns.first(*names.CONVERSATION)
+    if answer or not (rejected and (chosen or whole)):
         raise OtherTraining(
             f"preference pairs ({listed(telling)})",
-            "which are for another kind of training, such as DPO. To train on the better answers alone, "
-            "choose the prompt column and their column (--prompt-column, --answer-column).",
+            'which are read from a "chosen" and a "rejected" column. To train on one column of answers, '
+            "choose the prompt column and that one (--prompt-column, --answer-column).",
             columns.record,
         )
+    if not chosen:  # as a dataset's download has them
+        return Shape("Preference pairs", "chat", whole, rejected=rejected)
+    prompt = prompt or columns.first(*names.PROMPT) or whole
+    if not prompt and _whole(columns, chosen).kind != "chat":
+        raise columns.unclear("These pairs have no prompt.", "Choose its column (--prompt-column).")
+    return replace(_pair(columns, prompt, chosen, mapping), name="Preference pairs", rejected=rejected)
 
 
 def _with_ratings(columns: Columns, shape: Shape) -> Shape:
@@ -237,14 +257,21 @@ def _with_ratings(columns: Columns, shape: Shape) -> Shape:
     return replace(shape, verdict=verdict, score=tuple(scores[:1]))
 
 
-def refuse_ratings(shape: Shape, record: Record, filled: set[str]) -> None:
+def as_rated(shape: Shape, record: Record, filled: set[str]) -> Shape:
     """`filled` has the columns in which most rows have a value."""
-    if rated := [dotted(place) for place in (shape.verdict, shape.score) if place and place[0] in filled]:
+    if shape.verdict and shape.verdict[0] in filled:
+        meaning = "bad" if plain(dotted(shape.verdict)) in ratings.OBJECTIONS else "good"
+        warning = (
+            f"{listed([dotted(shape.verdict)])} rates the answers, and true, 1 or yes means {meaning}. "
+            "To train on the good ones as examples, choose the objective sft."
+        )
+        return replace(shape, name="Rated answers", rated=True, warning=warning)
+    if shape.score and shape.score[0] in filled:
         which = f"{listed([dotted(shape.whole)])} as both" if shape.whole else "the prompt and answer columns"
         raise OtherTraining(
-            f"rated answers ({listed(rated[:1])})",
-            "and training on them all would teach the bad ones too. Keep the good rows and remove that "
-            f"column, or go ahead by choosing {which} (--prompt-column, --answer-column): answers marked "
-            "false, bad or down are then left out, but scores are ignored.",
+            f"rated answers ({listed([dotted(shape.score)])})",
+            "on a scale that does not say which are good. Put true or false in that column, or train on them "
+            f"all by choosing {which} (--prompt-column, --answer-column).",
             record,
         )
+    return shape

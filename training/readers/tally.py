@@ -33,7 +33,9 @@ class Tally:
         self._prompt_lengths: Counter[int] = Counter()
         self._answer_lengths: Counter[int] = Counter()
         self._only_labels = True
-        self._waiting = 0
+        self._waiting = self._pairs = 0
+        self._teachers: Counter[str] = Counter()
+        self._ratings: Counter[bool | None] = Counter()
         self._secrets = Finding()
         self._unscanned: list[tuple[int, str]] = []
         self._unscanned_size = 0
@@ -49,6 +51,11 @@ class Tally:
         text = "\n".join((*asked, *context, answer))
         if not text.isascii():
             text.encode()
+        worse = _spelt_out(example["rejected"]) if "rejected" in example else ""
+        if "by" in example:
+            self._teachers[example["by"]] += 1
+        self._pairs += bool(worse)
+        self._ratings[example.get("good")] += 1
         if "messages" in example:
             self._waiting += not answer
             self._prompt_lengths[
@@ -57,7 +64,7 @@ class Tally:
         self._answer_lengths[bisect_right(EDGES, len(example.get("input_ids") or answer))] += 1
         self._lines.append(example["line"])
         self._groups.append(int(example["group"], 16))
-        self._prompts.append(hash((example["key"], *context)))
+        self._prompts.append(hash((example["key"], worse, *context)))
         self._answers.append(hash(answer))
         if len(self._labels) < ANSWERS_REMEMBERED:
             self._labels.setdefault(hash(answer), answer[: 3 * LONGEST_LABEL])
@@ -66,7 +73,7 @@ class Tally:
         for message in example.get("messages", ()):
             if "reasoning_content" in message:
                 text += "\n" + message["reasoning_content"]
-        self._unscanned.append((example["line"], text))
+        self._unscanned.append((example["line"], f"{text}\n{worse}" if worse else text))
         self._unscanned_size += len(text)
         if self._unscanned_size > SCAN_EVERY:
             self._scan()
@@ -84,6 +91,8 @@ class Tally:
         self._scan()
         bad = sum(reason.count for reason in self._left_out.values())
         report.kept, report.waiting = len(self._lines), self._waiting
+        report.pairs, report.good, report.bad = self._pairs, self._ratings[True], self._ratings[False]
+        report.teachers = dict(self._teachers)
         report.read = report.kept + bad
         report.left_out = sorted(self._left_out.values(), key=lambda reason: -reason.count)
         report.needs_confirmation = bad > max(3, report.read // 20) or bad > report.kept
@@ -105,7 +114,7 @@ class Tally:
         same_prompt = np.diff(np.asarray(self._prompts)[order]) == 0
         same_answer = np.diff(np.asarray(self._answers)[order]) == 0
         report.duplicates = _finding(lines[1:][same_prompt & same_answer])
-        if report.kind == "chat":
+        if report.kind == "chat" and not report.bad:
             prompt_number = np.concatenate(([0], np.cumsum(~same_prompt)))
             report.conflicts = _finding(
                 lines[np.isin(prompt_number, prompt_number[1:][same_prompt & ~same_answer])]

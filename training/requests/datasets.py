@@ -1,22 +1,23 @@
 """Makes a dataset of a project's requests. It also has the rows of the one before, whose requests may have
 expired."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, Sum
 from django.utils import timezone
 
 from machines import wake
 from machines.chores import chore
 from machines.files import quota, store
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import Example, Message, dump_line
+from nodeagent.protocol.rows import Example, Message, answer_text, as_context, dump_line
 from training.datasets.importing import give_up
-from training.models import Dataset, KeptRequest, Project
+from training.models import Choice, Dataset, KeptRequest, Project, Sitting
 from training.models.datasets import Form
 from training.readers import Report
 from training.readers.examples import fingerprint, key_of
@@ -35,7 +36,8 @@ def begin(project: Project) -> Dataset:
     last = project.datasets.exclude(state=Dataset.State.FAILED).first()
     if last and (last.state == Dataset.State.IMPORTING or not has_changed(project, last)):
         return last
-    if not (last or project.requests.filter(LABELLED).exists()):
+    chosen = Choice.objects.filter(first__exam__project=project).exclude(gain=0)
+    if not (last or project.requests.filter(LABELLED).exists() or chosen.exists()):
         raise Refusal(
             f"{project.name} has kept no request with a teacher's answer or a person's feedback. "
             "Serve it with a teacher, and keep requests (--keep-days).",
@@ -43,32 +45,73 @@ def begin(project: Project) -> Dataset:
         )
     name = f"Requests to {project.name}, {timezone.localtime():%Y-%m-%d %H:%M}"
     fill.soon(dataset := Dataset.objects.create(owner=project.owner, name=name, requests_of=project))
+    project.data.add(dataset)
     wake.owner(project.owner_id)
     return dataset
+
+
+def made_at(dataset: Dataset) -> int:
+    """The id of the version that read the requests."""
+    first = [*dataset.lineage()][-1]
+    return first.pk if first.version == 1 else 0
 
 
 def has_changed(project: Project, last: Dataset) -> bool:
     """A later dataset may have been deleted."""
     lacking = project.requests.filter(Q(fresh=True) | Q(dataset__gt=last.pk))
-    return lacking.exists() or project.forgotten.filter(dataset__gte=last.pk).exists()
+    chosen = Choice.objects.filter(first__exam__project=project, at__gt=last.created_at)
+    return (
+        chosen.exists() or lacking.exists() or project.forgotten.filter(dataset__gte=made_at(last)).exists()
+    )
 
 
 def label_of(request: KeptRequest) -> tuple[int, Message | None]:
-    """With no turn, a person has said that the answers are wrong, and not what is right."""
     if request.feedback != ACCEPTED:
         return TEACHER, request.teacher_turn
     if request.correction or request.good:
         return PERSON, request.corrected_turn or request.given_turn
-    return (PERSON, None) if request.by_teacher or request.agrees else (TEACHER, request.teacher_turn)
+    other = None if request.by_teacher or request.agrees else request.teacher_turn
+    return (TEACHER, other) if other else (PERSON, request.given_turn)
+
+
+def opinion(request: KeptRequest, turn: Message) -> Example:
+    """A thumb rates the answer that the app got, and whatever takes that answer's place makes a pair."""
+    if request.feedback != ACCEPTED or not (given := request.given_turn):
+        return {}
+    if answer_text(given).strip() != answer_text(turn).strip():
+        return {"rejected": given}
+    return {"good": bool(request.good or request.correction)}
+
+
+def choices(project: Project) -> Iterator[Example]:
+    """What people chose blind. Their prompts are an exam's, so they are examined on, and never trained on."""
+    made = Choice.objects.filter(first__exam__project=project).values("first", "second", "row")
+    votes = list(made.annotate(gain=Sum("gain")).exclude(gain=0).order_by("first", "second", "row"))
+    sittings = Sitting.objects.in_bulk({each[side] for each in votes for side in ("first", "second")})
+    for vote in votes:
+        pair = [sittings[vote["first"]], sittings[vote["second"]]]
+        worse, better = (each.answers[vote["row"]].text for each in pair[:: 1 if vote["gain"] > 0 else -1])
+        asked = pair[0].exam.rows[vote["row"]]
+        if worse.strip() and better.strip():
+            row: Example = {
+                "messages": [*as_context(asked["messages"]), {"role": "assistant", "content": better}],
+                "rejected": {"role": "assistant", "content": worse},
+                "key": asked["key"],
+                "group": asked["group"],
+                "unexamined": True,
+            }
+            yield row | ({"tools": asked["tools"]} if "tools" in asked else {})
 
 
 @dataclass(slots=True)
-class Choice:
+class Pick:
     """Of the requests that ask the same, the one that gives the row."""
 
     weight: int = 0
     pk: int = 0
     drawn: bool = False
+    kept: bool = False  # the last dataset has its row
+    fresh: bool = False  # its label is newer than any edit of its row
 
 
 class Maker:
@@ -77,9 +120,9 @@ class Maker:
         assert project
         self.dataset, self.project, self.tally = dataset, project, Tally()
         self.earlier = project.datasets.filter(state=Dataset.State.READY).first()
-        since = project.forgotten.filter(dataset__gte=self.earlier.pk if self.earlier else 0)
+        since = project.forgotten.filter(dataset__gte=made_at(self.earlier) if self.earlier else 0)
         self.forgotten = set(since.values_list("key", flat=True))
-        self.chosen: dict[str, Choice] = {}
+        self.chosen: dict[str, Pick] = {}
         self.read: list[int] = []
         self.form = self.earlier.form if self.earlier else Form()
 
@@ -95,12 +138,12 @@ class Maker:
         for request in self.labelled():
             self.read.append(request.pk)
             weight, turn = label_of(request)
-            if request.has_secret or not (turn or weight == PERSON):
+            if request.has_secret or not turn:
                 continue
-            choice = self.chosen.setdefault(request.key, Choice())
+            choice = self.chosen.setdefault(request.key, Pick())
             choice.drawn |= request.drawn
             if weight >= choice.weight:
-                choice.weight, choice.pk = weight, request.pk
+                choice.weight, choice.pk, choice.fresh = weight, request.pk, request.fresh
             systems[request.system] += request.token is not None or request.by_teacher
             schemas.add(request.schema)
         # The first dataset decides, so that all of a project's rows and its exam have one form.
@@ -111,25 +154,32 @@ class Maker:
 
     def old_rows(self) -> Iterator[Example]:
         for row in self.earlier.rows() if self.earlier else ():
+            if "request" not in row:  # a fix that was added, or a blind choice, which is read anew
+                yield from [row] * ("corrected" in row and "unexamined" not in row)
+                continue
             weight, new = TEACHER if "by" in row else PERSON, self.chosen.get(row["request"])
             if row["request"] in self.forgotten:
                 continue
-            if new and new.weight >= weight:
-                new.drawn |= "unexamined" not in row
+            if new and new.weight >= weight and (new.fresh or "corrected" not in row):
+                new.drawn, new.kept = new.drawn or "unexamined" not in row, True
             else:
                 self.chosen.pop(row["request"], None)
                 yield row
 
+    def has_taken(self, request: KeptRequest) -> bool:
+        return bool(self.earlier and not request.fresh and (request.dataset or math.inf) <= self.earlier.pk)
+
     def new_rows(self) -> Iterator[Example]:
         for request in self.labelled():
             choice, (weight, turn) = self.chosen.get(request.key), label_of(request)
-            if choice and choice.pk == request.pk and turn:
-                row = example(request, turn, self.form)
+            # One that is neither new nor among the old rows has been deleted from them.
+            if choice and choice.pk == request.pk and turn and (choice.kept or not self.has_taken(request)):
+                row = example(request, turn, self.form) | opinion(request, turn)
                 row |= {"by": request.teacher} if weight == TEACHER else {}
                 yield row if choice.drawn else row | {"unexamined": True}
 
     def lines(self) -> Iterator[bytes]:
-        for line, row in enumerate(chain(self.old_rows(), self.new_rows()), 1):
+        for line, row in enumerate(chain(self.old_rows(), self.new_rows(), choices(self.project)), 1):
             row["line"] = line
             self.tally.keep(row)
             yield dump_line(row)
@@ -140,21 +190,25 @@ def example(request: KeptRequest, answer: Message, form: Form) -> Example:
     group, so all its turns are on one side."""
     question = request.question
     turns = question.pop("messages")[bool(form.left_out) and request.system == form.left_out :]
-    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
     opening = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
-    row: Example = {"messages": [*context, answer], "key": key_of(turns), "group": fingerprint(opening)}
+    row: Example = {
+        "messages": [*as_context(turns), answer],
+        "key": key_of(turns),
+        "group": fingerprint(opening),
+    }
     return row | {"request": request.key} | ({"tools": question["tools"]} if question else {})
 
 
 @chore(
-    lambda: Dataset.objects.filter(state=Dataset.State.IMPORTING).exclude(requests_of=None), give_up=give_up
+    lambda: Dataset.objects.filter(state=Dataset.State.IMPORTING, version=1).exclude(requests_of=None),
+    give_up=give_up,
 )
 def fill(dataset: Dataset) -> None:
     maker = Maker(dataset)
     maker.choose()
     waiting = Dataset.objects.filter(pk=dataset.pk)
     try:
-        quota.require(dataset.owner_id, maker.project.serving.kept_bytes // 2)
+        quota.require(dataset.owner_id, maker.project.serving.kept_bytes // 2 if maker.read else 0)
         file = store.save(dataset.owner_id, "dataset.jsonl", maker.lines())
         maker.tally.fill(report := Report(container="Requests", shape="conversations", kind="chat"))
         if not report.kept:

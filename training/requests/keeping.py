@@ -11,6 +11,7 @@ from django.db import transaction
 from django.db.models import F, Min, QuerySet, Sum
 
 from machines.files import quota, reserve
+from nodeagent.protocol import scorers
 from nodeagent.protocol.calls import Call
 from nodeagent.protocol.rows import Message, answer_text, apart
 from training.models import Dataset, Forgotten, KeptRequest, Project, Serving
@@ -21,7 +22,6 @@ from training.readers.limits import Limits
 from training.readers.records import BadRow, Notes
 from training.readers.secrets import has_secret
 from training.requests.masking import masked
-from training.scoring import scorers
 
 Json = dict[str, Any]
 MOST_BYTES = 2**20

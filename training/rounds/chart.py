@@ -11,6 +11,7 @@ from machines.models import Event
 from training.models import Round
 
 BUCKETS, CURVE_BUCKETS = 600, 100
+MEASURES = ("margin", "reward", "distance")
 Point = tuple[int, float]
 
 
@@ -31,6 +32,7 @@ class Chart(BaseModel):
     validation: list[Point]
     checkpoints: list[int]
     changes: list[Change]  # where another attempt took over
+    measures: dict[str, list[Point]]  # `margin`, `reward` and `distance`, where its objective has them
     search: list[Curve]  # one for each rate, from the lowest up
 
 
@@ -46,6 +48,12 @@ def of(round: Round) -> Chart:
         found = Event.objects.filter(standing, kind=kind).values_list("step", "value")
         return sorted((step, value) for step, value in found if step is not None and value is not None)
 
+    steps = Event.objects.filter(standing, kind="step").order_by("step")
+    names = () if round.options.objective == "sft" else MEASURES
+    rows = list(steps.values_list("step", *(f"data__{name}" for name in names))) if names else []
+    measures = {
+        name: [(row[0], row[n]) for row in rows if row[n] is not None] for n, name in enumerate(names, 1)
+    }
     stored = Event.objects.filter(standing, kind="checkpoint").values_list("step", flat=True)
     checkpoints = sorted(set(filter(None, stored)))
     return Chart(
@@ -58,6 +66,7 @@ def of(round: Round) -> Chart:
             for before, each in pairwise(attempts)
             if before.job_id == each.job_id or before.machine_id != each.machine_id
         ],
+        measures={name: thin(own) for name, own in measures.items() if own},
         search=curves(round),
     )
 

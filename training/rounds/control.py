@@ -12,6 +12,7 @@ from training import students
 from training.exams import sharing, sittings
 from training.exports import removal
 from training.models import Entry, Exam, Round, RoundJob, Sitting
+from training.options import Naming
 from training.rounds import creating, endings, links, searching
 from training.rounds.preparing import prepare
 from training.scoring.margin import Standing
@@ -74,6 +75,7 @@ def requeue(
     if transitions.resume(round.job_id, hours and hours * 3600):
         round.sitting, round.baseline, round.teacher_sitting, round.verdict = None, None, None, ""
         round.standing = Standing(margin=round.standing.margin)
+        round.guardings.all().delete()
         links.replace_sittings(round, {})
         prepare.soon(round)
     if round.searching:
@@ -105,6 +107,15 @@ def loosen(round: Round, allow_cpu: bool, anywhere: bool) -> None:
     round.options.allow_cpu |= allow_cpu
     if anywhere:
         round.options.machine = round.options.launch = ""
+
+
+def describe(round: Round, naming: Naming) -> None:
+    given = {
+        name: value.replace("\r\n", "\n").strip()
+        for name, value in naming.model_dump(exclude_unset=True).items()
+    }
+    Round.objects.filter(pk=round.pk).update(**given)
+    links.changed(round)
 
 
 def examine(round: Round) -> None:

@@ -9,10 +9,10 @@ from machines.jobs import transitions
 from machines.launchers import preconditions
 from machines.models import Job, Machine
 from nodeagent.protocol.errors import Refusal, at_field
-from nodeagent.protocol.specs import WHOLE_MODEL, Student
+from nodeagent.protocol.specs import COMPARING, WHOLE_MODEL, Student
 from training import projects, students
 from training.asking import naming
-from training.datasets import lifecycle
+from training.datasets import lifecycle, objectives
 from training.exams import holdout, judging, sittings
 from training.models import Dataset, Project, Round, RoundJob
 from training.models.askings import Brief
@@ -20,7 +20,7 @@ from training.models.datasets import Form
 from training.models.searches import Search
 from training.options import Material, NewRound, Options
 from training.readers import Mapping
-from training.rounds import halving, recipes, teaching
+from training.rounds import configs, halving, recipes, teaching
 from training.rounds.preparing import prepare
 from training.scoring import splits
 from training.scoring.margin import USUAL_MARGIN, Standing
@@ -28,18 +28,26 @@ from training.students import Pinned
 from webapp.accounts.models import User
 
 
-def create(user: User, new: NewRound) -> Round:
+def create(user: User, new: NewRound, rate_times: float = 1) -> Round:
+    """`rate_times` multiplies the rate that it would have had."""
     project = projects.find_or_new(user, new.project)
     if project.pk and new.key and (same := project.rounds.filter(key=new.key).first()):
         return same
+    new, sides = configs.applied(user, project, new) if new.config else (new, None)
     datasets, exam_source = material(user, new, taught=bool(new.teacher))
-    datasets += older_data(project, datasets)
+    lifecycle.require_for(user, project, [*datasets, exam_source])
+    datasets += [] if sides else older_data(project, datasets)
+    require_one_version(datasets)
     options = Options(**new.model_dump(include=set(Options.model_fields)))
     check(new)
+    given = new.objective if "objective" in new.model_fields_set else None
+    options.objective = objectives.chosen(datasets, given)
+    check_objective(new, options, project)
     check_search(new, datasets)
     parent = None if new.parent is None else naming.adapter_round(user, project, new.parent)
     student = continued(parent, new, options) if parent else chosen(project, new)
     recipes.fill_in(options, new.model_fields_set, student.parameters, bool(parent))
+    options.lr *= rate_times
     if parent and options.launch:
         students.pin_for(project.owner_id, student.id, student.revision, options, needs_weights=False)
     system = new.system if new.system is not None else parent.system if parent else project.system
@@ -62,12 +70,19 @@ def create(user: User, new: NewRound) -> Round:
             "teacher": teacher,
             "standing": Standing(margin=new.margin or USUAL_MARGIN),
             "started_by": user,
-            "replaces_exam": holdout.would_replace(project, exam_source, scorer, judge, new.exam_rows),
+            "name": new.name.strip(),
+            "notes": new.notes,
+            "replaces_exam": None
+            if holdout.is_of_pairs(exam_source, options.objective)
+            else holdout.would_replace(project, exam_source, scorer, judge, new.exam_rows),
         }
-        labelled = teaching.labelled(datasets, teacher)
+        labelled = teaching.labelled(datasets, teacher, project.owner_id)
         round = record(
             project, student, labelled, options, system=system, key=new.key, parent=parent, **fields
         )
+        if sides:
+            sides.round = round
+            sides.save()
         remember_columns(project, datasets)
         project.student, project.system = student.id, system
         project.revision = "" if Student(id=student.id).is_folder else student.revision
@@ -103,6 +118,7 @@ def record(
     )
     round.links.create(job=job, role=RoundJob.Role.TRAINING)
     round.datasets.set(datasets)
+    project.data.add(*datasets)
     teaching.await_labels(round, datasets)
     Job.objects.filter(pk=job.pk).update(title=f"{round} of {project.name}", url=round.get_absolute_url())
     prepare.soon(round)
@@ -128,17 +144,25 @@ def older_data(project: Project, datasets: list[Dataset]) -> list[Dataset]:
 
 
 def hold(project: Project, datasets: list[Dataset | None], adapters: list[Round | None]) -> None:
-    """None of these is removed or changed until the transaction ends. Refuses if one has been already."""
+    """None of these is removed or changed until the transaction ends. Refuses if one has been already. The
+    project's members see the datasets from now on."""
     Project.objects.lock(project.pk, *(round.project_id for round in adapters if round))
     for round in filter(None, adapters):
         Round.objects.locked(round)
     lifecycle.hold(filter(None, datasets))
+    project.data.add(*filter(None, datasets))
 
 
 def remember_columns(project: Project, datasets: list[Dataset]) -> None:
     if chosen_columns := next((d.mapping for d in datasets if Mapping(**d.mapping).columns), None):
         project.mapping = {name: value for name, value in chosen_columns.items() if name.endswith("_column")}
         project.save(update_fields=["mapping"])
+
+
+def require_one_version(datasets: list[Dataset]) -> None:
+    for dataset in datasets:
+        if older := next((each for each in [*dataset.lineage()][1:] if each in datasets), None):
+            raise Refusal(f"{dataset} is an edit of {older}. Choose one of them.", field="datasets")
 
 
 def check(new: NewRound) -> None:
@@ -149,12 +173,33 @@ def check(new: NewRound) -> None:
             "The exam cannot be the training data too. Leave it out, and one is drawn from the data.",
             field="exam",
         )
-    if new.no_exam and (new.exam or new.exam_rows or new.scorer or new.judge or new.rubric):
+    if new.no_exam and (
+        new.exam or new.exam_rows or new.judge or new.rubric or (new.scorer and new.objective != "reward")
+    ):
         raise Refusal("A round with no exam takes no exam file, exam size, scorer or judge.", field="no_exam")
     if new.fit and not new.hours:
         raise Refusal("Fitting the schedule to a deadline needs the number of hours.", field="hours")
     if new.launch and new.machine:
         raise Refusal("A round either names its machine or launches one.", field="launch")
+
+
+def check_objective(new: NewRound, options: Options, project: Project) -> None:
+    objective, given = options.objective, new.model_fields_set
+    if "beta" in given and objective not in COMPARING and new.beta != Options().beta:
+        raise Refusal("Beta belongs to the objectives dpo and kto.", field="beta")
+    if "samples" in given and objective != "reward" and new.samples != Options().samples:
+        raise Refusal("Only the objective reward samples answers.", field="samples")
+    if objective != "sft" and options.method == "scratch":
+        raise Refusal(f"The objective {objective} needs a model that can answer already.", field="method")
+    if objective in COMPARING:
+        if new.teacher:
+            raise Refusal("Preferences have their answers, so they need no teacher.", field="teacher")
+        if (new.scorer or new.judge) and not (new.exam or project.exam):
+            raise Refusal("Preferences are scored by which answer is the likelier, so they take no scorer.")
+    if objective == "reward" and (
+        scorer := new.scorer or (project.exam and not new.exam and project.exam.scorer)
+    ):
+        objectives.require_reward(scorer)
 
 
 def check_search(new: NewRound, datasets: list[Dataset]) -> None:

@@ -99,9 +99,16 @@ def examine(round: Round) -> None:
     round.baseline = sittings.ensure(round.exam, sittings.rival(round))
     round.sitting = sittings.ensure(round.exam, sittings.of_round(round))
     roles = {round.baseline: Role.BASELINE, round.sitting: Role.SITTING}
-    if round.teacher and not round.exam.scoring.unit:
+    if round.teacher and not round.exam.scoring.weigh:
         round.teacher_sitting = sittings.ensure(round.exam, sittings.of_brief(round.teacher))
         roles[round.teacher_sitting] = Role.TEACHER
+    round.guardings.all().delete()
+    for exam in round.present_guards:
+        theirs, mine = (
+            sittings.ensure(exam, each) for each in (sittings.rival(round), sittings.of_round(round))
+        )
+        round.guardings.create(sitting=mine, baseline=theirs)
+        roles |= dict.fromkeys([theirs, mine], Role.GUARD)
     round.save(update_fields=["baseline", "sitting", "teacher_sitting"])
     judgings = {each.judging: Role.JUDGING for each in roles if each.judging}
     links.replace_sittings(round, {**{each.job: role for each, role in roles.items()}, **judgings})
@@ -129,7 +136,7 @@ def sitting_ended(job: Job) -> None:
         return
     if job.state == Job.State.DONE:
         sittings.score(sitting)
-        for round in sitting.rounds.all() | sitting.rival_rounds.all() | sitting.taught_rounds.all():
+        for round in Round.objects.filter(pk__in=sitting.job.links.sittings().values("round")):
             note_verdict(round)
         for export in sitting.proven_exports.all() | sitting.rival_exports.all():
             proving.judge(export)
@@ -142,8 +149,8 @@ def sitting_ended(job: Job) -> None:
 def note_verdict(stale: Round) -> None:
     """Reads it afresh: of two sittings that are scored at once, one must see both."""
     round = Round.objects.filter(pk=stale.pk).first() or stale
-    if round.sitting and round.baseline and round.sitting.figures and round.baseline.figures:
-        word = evidence.compare(round.sitting, round.baseline).verdict
+    if verdict := evidence.verdict_then(round):
+        word = verdict.verdict
         Round.objects.filter(pk=round.pk).update(
             verdict="cannot tell" if round.partial and word == "better" else word
         )

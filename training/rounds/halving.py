@@ -25,6 +25,8 @@ def rates(own: float, count: int) -> list[float]:
 
 
 def planned_steps(options: Options, rows: int) -> float:
+    if options.objective != "sft":
+        return options.steps(rows)
     epochs = options.epochs or (math.inf if options.max_steps else PLANNED_EPOCHS)
     return min(epochs * math.ceil(rows / options.batch_size), options.max_steps or math.inf)
 

@@ -49,10 +49,11 @@ def refuse_own_answers(project: Project, student: str, teacher: Brief, datasets:
         )
 
 
-def labelled(datasets: list[Dataset], teacher: Brief) -> list[Dataset]:
+def labelled(datasets: list[Dataset], teacher: Brief, owner_id: int) -> list[Dataset]:
     """Each that waits for answers gives way to the one that the teacher makes of it."""
     return [
-        labelling.ensure(each, teacher) if teacher and each.can_be_labelled else each for each in datasets
+        labelling.ensure(each, teacher, owner_id) if teacher and each.can_be_labelled else each
+        for each in datasets
     ]
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 from pydantic import BaseModel
 
+from nodeagent.protocol import scorers
 from nodeagent.protocol.rows import ExamRow
 from nodeagent.protocol.specs import Answer
-from training.scoring import records, scorers, statistics
+from training.scoring import records, statistics
 
 OTHER = "(something else)"
 
@@ -44,6 +45,7 @@ class Figures(BaseModel):
     top_answer: str = ""  # the model's own commonest, and its share
     top_share: float | None = None
     cut_off: float | None = None
+    answer_bytes: float | None = None  # their mean length
     unparseable: float | None = None
     right_tool: float | None = None  # among the turns that want a call, whatever the arguments
     classes: list[ClassScore] = []
@@ -86,6 +88,7 @@ def figures(rows: list[ExamRow], answers: list[Answer], scorer: str, own: np.nda
 
     said = list(map(scorers.Said.of, answers))
     found.cut_off = sum(not answer.stopped for answer in answers) / len(rows)
+    found.answer_bytes = sum(len(each.text.encode()) for each in said) / len(rows)
     top_answer, found.top_share = commonest([each.text for each in said])
     found.top_answer = top_answer[:200]
     if scorer in ("json", "tool_call"):

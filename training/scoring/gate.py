@@ -12,6 +12,7 @@ from nodeagent.protocol import units
 from training.scoring import statistics
 
 Word = Literal["better", "worse", "cannot tell"]
+GAIN = "A real gain"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Check(BaseModel):
     name: str
     passed: bool
     sentence: str
-    caution: bool = False  # it could not be made, which does not stop a promotion
+    caution: bool = False  # it could not be made, or wants a look; neither stops a promotion
 
 
 class Verdict(BaseModel):
@@ -76,6 +77,11 @@ class Verdict(BaseModel):
         """Changes with the evidence, and not with other rounds' tries."""
         evidence = self.model_dump_json(exclude={"rounds_sat", "caution", "sat_on", "fingerprint"})
         return hashlib.sha256(evidence.encode()).hexdigest()[:16]
+
+    def add(self, check: Check, failing: Word = "cannot tell") -> None:
+        self.checks.append(check)
+        if not check.passed and self.verdict != "worse":
+            self.verdict, self.passed = failing, False
 
     @property
     def objections(self) -> str:
@@ -142,7 +148,7 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
         f"It scores {mine} against {theirs}, "
         f"better on {verdict.fixed:,} of {groups:,} groups and worse on {verdict.broken:,}: {finding}."
     )
-    gain = Check(name="A real gain", passed=p <= thresholds.alpha, sentence=sentence)
+    gain = Check(name=GAIN, passed=p <= thresholds.alpha, sentence=sentence)
     verdict.checks = [
         size,
         *provenance(pairs),
@@ -156,6 +162,27 @@ def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
     if all(check.passed for check in verdict.checks):
         verdict.verdict, verdict.passed = "better", True
     return verdict
+
+
+def guard(name: str, found: Verdict) -> Check:
+    """`found` compares the two on that exam. Nothing is shown by a guard whose rows were all trained on."""
+    title = f"No worse on {name}"
+    if not found.groups:
+        return Check(name=title, passed=False, sentence="One side has trained on all of its rows.")
+    gain = next(check for check in found.checks if check.name == GAIN)
+    return Check(name=title, passed=found.verdict != "worse", sentence=gain.sentence)
+
+
+def lengths(mine: float, theirs: float) -> Check:
+    """A preference is often learned as a length."""
+    change = (
+        f"{abs(mine / theirs - 1):.0%} {'longer' if mine > theirs else 'shorter'}" if theirs else "longer"
+    )
+    sentence = f"Its answers have {mine:,.0f} bytes on average, against {theirs:,.0f}"
+    sentence += f": {change}." if round(mine) != round(theirs) else "."
+    return Check(
+        name="Length", passed=True, caution=not theirs / 1.5 <= mine <= 1.5 * theirs, sentence=sentence
+    )
 
 
 def provenance(pairs: Pairs) -> list[Check]:

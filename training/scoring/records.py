@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nodeagent.protocol import scorers
 from nodeagent.protocol.rows import ExamRow
 from nodeagent.protocol.specs import Answer
-from training.scoring import scorers
 
 MOST_FIELDS = 100
 ABSENT, UNPARSEABLE = "(left out)", "(not JSON)"

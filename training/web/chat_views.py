@@ -33,16 +33,14 @@ UNBUFFERED = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "n
 
 @login_required
 def playground_page(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk)
     context = playground.context(project, request.user, request.GET.get("round", ""))
-    return render(
-        request,
-        "chat/playground.html",
-        context | {"url": address.of(request), "keeps": serving.of(project).keep_days},
-    )
+    may = project.access(request.user)
+    keeps = may.edits and may.requests and serving.of(project).keep_days
+    return render(request, "chat/playground.html", context | {"url": address.of(request), "keeps": keeps})
 
 
-def route(method: str) -> Callable[[View], View]:
+def route(*methods: str) -> Callable[[View], View]:
     """Refuses as OpenAI does. The API's own authentication checks a page's CSRF token."""
 
     def decorate(view: View) -> View:
@@ -50,9 +48,9 @@ def route(method: str) -> Callable[[View], View]:
         @wraps(view)
         async def routed(request: HttpRequest, **arguments: str) -> HttpResponseBase:
             try:
-                if method not in (request.method, "*"):
+                if methods and request.method not in methods:
                     await in_thread(caller_of, request)
-                    raise Refusal(f"This takes {method}, not {request.method}.", 405)
+                    raise Refusal(f"This takes {' or '.join(methods)}, not {request.method}.", 405)
                 return await view(request, **arguments)
             except OUTAGES:
                 return refused(Refusal("The hub cannot reach its database just now. Try again shortly.", 503))
@@ -108,7 +106,7 @@ async def give_feedback(request: HttpRequest) -> HttpResponseBase:
         recorder.write()
         app, own = caller.app, KeptRequest.objects.filter(uid=given.id).order_by("-pk")
         found = (
-            own.filter(project=app.project_id, token=app.pk) if app else own.visible_to(caller.user)
+            own.filter(project=app.project_id, token=app.pk) if app else own.editable_by(caller.user)
         ).first()
         return found and feedback.give(found, given, None if app else caller.user)
 
@@ -143,11 +141,13 @@ async def model(request: HttpRequest, name: str) -> HttpResponseBase:
     return JsonResponse(await in_thread(find))
 
 
-@route("*")
+@route()
 async def unknown(request: HttpRequest, name: str) -> HttpResponseBase:
     await in_thread(caller_of, request)
     raise Refusal(
-        "Of OpenAI's API, the hub has /v1/chat/completions and /v1/models, and its own /v1/feedback.", 404
+        "Of OpenAI's API, the hub has /v1/chat/completions, /v1/models, /v1/files and /v1/fine_tuning/jobs, "
+        "and its own /v1/feedback.",
+        404,
     )
 
 

@@ -6,9 +6,9 @@ from django.contrib.auth.decorators import login_required
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
+from nodeagent.protocol import scorers
 from training.exams import choices, evidence
 from training.models import Sitting
-from training.scoring import scorers
 from webapp.accounts.auth import SignedIn
 from webapp.forms import cleaned
 
@@ -22,7 +22,7 @@ class ChoiceForm(forms.Form):
 
 @login_required
 def choose_page(request: SignedIn, pk: int, other: int) -> HttpResponse:
-    mine, theirs = (Sitting.objects.find(request.user, each) for each in (pk, other))
+    mine, theirs = (Sitting.objects.reach(request, each) for each in (pk, other))
     exam = evidence.require_same_exam(mine, theirs)
     pair = choices.Pair.of(mine, theirs, request.user)
     if request.method == "POST":

@@ -15,13 +15,14 @@ from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from training.asking import questions
 from training.datasets import importing, labelling, lifecycle
-from training.models import Dataset
+from training.models import Dataset, Round
 from training.readers import Mapping
 from training.scoring import splits
 from training.scoring.gate import Thresholds
+from training.web.forms import datasets_for
 from webapp.accounts.auth import SignedIn
 
-PREVIEW_ROWS = 10
+PREVIEW_ROWS, CHANGES_SHOWN = 10, 25
 COLUMN_ROLES = [
     ("prompt_column", "Prompt", "Choose…"),
     ("answer_column", "Answer", "Choose…"),
@@ -52,15 +53,15 @@ def mapping_in(values: QueryDict) -> Mapping:
 
 @login_required
 def datasets_page(request: SignedIn) -> HttpResponse:
-    page = Paginator(Dataset.objects.visible_to(request.user).select_related("source", "job"), 50).get_page(
-        request.GET.get("page")
-    )
+    page = Paginator(
+        Dataset.objects.visible_to(request.user).select_related("source", "job", "owner"), 50
+    ).get_page(request.GET.get("page"))
     return render(request, "datasets/datasets.html", {"page": page})
 
 
 @login_required
 def dataset_page(request: SignedIn, pk: int) -> HttpResponse:
-    dataset = Dataset.objects.find(request.user, pk)
+    dataset = Dataset.objects.reach(request, pk, owners=True)
     mapping = dataset.findings.mapping if dataset.report else Mapping(**dataset.mapping)
     context = {
         "dataset": dataset,
@@ -70,10 +71,36 @@ def dataset_page(request: SignedIn, pk: int) -> HttpResponse:
         "too_small": bool(dataset.report)
         and splits.exam_size(dataset.findings.groups) < Thresholds.min_groups,
         "mapping": mapping,
+        "owns": request.user.is_staff or request.user == dataset.owner,
+        "derived": Dataset.objects.visible_to(request.user).filter(origin=dataset)[:30],
+        **versions_context(request, dataset),
         "encodings": ENCODINGS,
         "roles": [(name, label, empty, getattr(mapping, name)) for name, label, empty in COLUMN_ROLES],
     }
     return render(request, "datasets/dataset.html", context)
+
+
+def versions_context(request: SignedIn, dataset: Dataset) -> dict[str, Any]:
+    visible, user = Dataset.objects.visible_to(request.user), request.user
+    changes = (
+        list(dataset.changed_rows()) if dataset.file and dataset.changes and dataset.changes.is_there else []
+    )
+    context = {
+        "parent": visible.filter(pk=dataset.parent_id or 0).first(),
+        "later": visible.filter(parent=dataset).exclude(state=Dataset.State.FAILED)[:30],
+        "page": Paginator(changes, CHANGES_SHOWN).get_page(request.GET.get("page")),
+    }
+    if dataset.state != Dataset.State.READY or not visible.editable_by(user).filter(pk=dataset.pk).exists():
+        return context
+    rounds = Round.objects.editable_by(user).filter(project__data=dataset).exclude(adapter=None)
+    return context | {
+        "edits": True,
+        "home": dataset.projects.editable_by(user).last()
+        if dataset.version > 1 or user != dataset.owner
+        else None,
+        "fixes": [each for each in datasets_for(user, None) if each != dataset and each.source_id],
+        "checkers": rounds.select_related("project")[:30] if dataset.findings.kind == "chat" else [],
+    }
 
 
 def labelling_context(job: Job) -> dict[str, Any]:
@@ -87,7 +114,7 @@ def labelling_context(job: Job) -> dict[str, Any]:
 
 @login_required
 def preview(request: SignedIn, pk: int) -> HttpResponse:
-    dataset = Dataset.objects.find(request.user, pk)
+    dataset = Dataset.objects.reach(request, pk, owners=True)
     try:
         columns, rows = importing.preview(dataset, mapping_in(request.GET))
     except Refusal as refusal:
@@ -99,7 +126,7 @@ def preview(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 @login_required
 def act(request: SignedIn, pk: int) -> HttpResponse:
-    dataset = Dataset.objects.find(request.user, pk)
+    dataset = Dataset.objects.reach(request, pk, owners=True)
     if "delete" in request.POST:
         lifecycle.delete(dataset)
         messages.success(request, f"{dataset} is deleted.")

@@ -7,8 +7,9 @@ from ninja import Field, Router, Schema
 from machines.files import downloads
 from nodeagent.protocol.exporting import Quant
 from nodeagent.protocol.messages import FileRef
-from training.exports import artifacts, card, making, removal
-from training.models import Export
+from training.exports import artifacts, card, making, publishing, removal
+from training.models import Export, Publication, Round
+from training.options import Name
 from training.web.rounds_api import find
 from training.web.schemas import SittingOut
 from webapp.accounts.auth import SignedIn
@@ -64,7 +65,11 @@ class ExportOut(Schema):
 @router.post("rounds/{int:pk}/exports", response=ExportOut)
 def create_export(request: SignedIn, pk: int, new: NewExport | None = None) -> Export:
     """Returns the identical export if there is one, and tries a failed one again."""
-    return making.ensure(find(request, pk), (new or NewExport()).quant)
+    round, quant = Round.objects.find(request.auth, pk), (new or NewExport()).quant
+    made = artifacts.of(round).filter(quant=quant or "", job__state="done").last()
+    if made and not round.project.access(request.auth).edits:  # a viewer's download begins so too
+        return made
+    return making.ensure(find(request, pk), quant)
 
 
 @router.get("rounds/{int:pk}/exports", response=list[ExportOut])
@@ -74,7 +79,7 @@ def list_exports(request: SignedIn, pk: int) -> QuerySet[Export]:
 
 @router.get("exports/{int:pk}", response=ExportOut)
 def show_export(request: SignedIn, pk: int) -> Export:
-    return Export.objects.with_files().find(request.auth, pk)
+    return Export.objects.with_files().reach(request, pk)
 
 
 @router.delete("exports/{int:pk}")
@@ -98,3 +103,32 @@ def download_round(
 @router.get("rounds/{int:pk}/card", response=card.Card)
 def model_card(request: SignedIn, pk: int) -> card.Card:
     return card.write(find(request, pk))
+
+
+class NewPublication(Schema):
+    repository: Name = Field(description="`hf:OWNER/NAME`.")
+    public: bool = False
+
+
+class PublicationOut(Schema):
+    id: int
+    round: int = Field(alias="round_id")
+    repository: str
+    public: bool
+    state: str = Field(description="`sending`, `done` or `failed`.")
+    reason: str
+    url: str
+    files: list[str]
+
+
+@router.post("rounds/{int:pk}/publications", response=PublicationOut)
+def publish(request: SignedIn, pk: int, new: NewPublication) -> Publication:
+    """The same request again goes on from the files that have arrived."""
+    return Publication.objects.get(
+        pk=publishing.begin(request.auth, find(request, pk), new.repository, new.public).pk
+    )
+
+
+@router.get("rounds/{int:pk}/publications", response=list[PublicationOut])
+def list_publications(request: SignedIn, pk: int) -> QuerySet[Publication]:
+    return find(request, pk).publications.all()

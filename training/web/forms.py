@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from django import forms
+from django.db.models import Q, QuerySet
 from pydantic import BaseModel
 
 from machines.launchers import preconditions
@@ -22,12 +23,31 @@ METHODS = {
     "full": "Full fine-tuning",
     "scratch": "From scratch",
 }
+OBJECTIVES = {
+    "": "What the data is for",
+    "sft": "Examples (SFT)",
+    "dpo": "Pairs of a better and a worse answer (DPO)",
+    "kto": "Answers rated good or bad (KTO)",
+    "reward": "Rewards for its own answers (GRPO)",
+}
 USUAL_RATES = 4
+ROWS_OF = {"dpo": "pairs", "kto": "rated answers"}
 PRECISIONS = {"": "What suits the card", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
 
 
 def is_id(value: object) -> bool:
     return str(value).isascii() and str(value).isdecimal() and len(str(value)) < 19
+
+
+def number_in(text: str) -> int:
+    return int(text[:9]) if text.isascii() and text.isdecimal() else 0
+
+
+def datasets_for(user: User, project: Project | None) -> QuerySet[Dataset]:
+    """Their own and the project's, and for staff its owner's."""
+    own = Q(owner=user) | (Q(projects=project) | Q(owner=project.owner) if project else Q())
+    ready = Dataset.objects.visible_to(user).filter(state=Dataset.State.READY)
+    return ready.filter(pk__in=Dataset.objects.filter(own).values("pk"))[:200]
 
 
 def number(
@@ -99,9 +119,9 @@ class MaterialForm(JudgeForm):
         self.existing = project
         ready = Dataset.objects.visible_to(user).filter(state=Dataset.State.READY)
         named = [pk for pk in [*(self["datasets"].value() or []), self["exam"].value()] if is_id(pk)]
-        listed = {*ready.owned_by(project.owner if project else user)[:200], *ready.filter(pk__in=named)}
+        listed = {*datasets_for(user, project), *ready.filter(pk__in=named)}
         choices = [
-            (each.pk, f"{each.name} · {each.findings.kept:,} rows")
+            (each.pk, f"{each} · {each.findings.kept:,} {ROWS_OF.get(each.findings.objective, 'rows')}")
             for each in sorted(listed, key=lambda each: -each.pk)
         ]
         own = "The project's own" if project and project.exam else "Drawn from the data"
@@ -139,6 +159,13 @@ class RoundForm(MaterialForm, TeacherForm):
         widget=forms.TextInput({"autocomplete": "off"}),
         help_text="Any Hugging Face model, or a folder on the machine. On a CPU, take a small one.",
     )
+    name = forms.CharField(
+        required=False, max_length=100, help_text="Optional, to tell it from other rounds."
+    )
+    config = Lines(
+        "Paste a round's config to repeat it. Its student, data and system prompt are then used.",
+        "Config (TOML)",
+    )
     parent = forms.TypedChoiceField(label="Start from", coerce=int, required=False, empty_value=None)
     search = forms.BooleanField(
         label="Search for the best rate",
@@ -154,6 +181,9 @@ class RoundForm(MaterialForm, TeacherForm):
     )
     no_exam = forms.BooleanField(label="Sit no exam", required=False)
     method = forms.ChoiceField(required=False, choices=METHODS)
+    objective = forms.ChoiceField(label="Learn from", required=False, choices=OBJECTIVES)
+    beta = number("beta", "Beta (DPO and KTO)", whole=False)
+    samples = number("samples", "Answers to a prompt (GRPO)")
     precision = forms.ChoiceField(required=False, choices=PRECISIONS)
     thinking = forms.BooleanField(label="Train on the rows' reasoning, and answer with it", required=False)
     no_gguf = forms.BooleanField(label="Make no GGUF of the adapter", required=False)
@@ -190,6 +220,12 @@ class RoundForm(MaterialForm, TeacherForm):
         )
 
     def clean(self) -> None:
+        if self.cleaned_data.get("config"):  # these come filled in, or say no by being empty
+            for name in [
+                n for n, value in self.cleaned_data.items() if value is False and n != "replace_exam"
+            ]:
+                del self.cleaned_data[name]
+            self.cleaned_data |= {"student": "", "system": None, "datasets": []}
         rates = self.cleaned_data.pop("rates", None) or USUAL_RATES
         self.cleaned_data["search"] = rates if self.cleaned_data.get("search") else None
         chosen = Dataset.objects.filter(pk__in=self.cleaned_data.get("datasets", []))
@@ -204,10 +240,11 @@ class RoundForm(MaterialForm, TeacherForm):
         folded = {
             "Exam": "exam exam_rows no_exam judge rubric",
             "Teacher": "teacher margin instruction choices json_schema",
-            "Recipe": "method parent epochs max_steps batch_size lr rank max_length validation_rows "
-            "precision seed thinking no_gguf",
+            "Recipe": "name objective method parent epochs max_steps batch_size lr rank max_length "
+            "validation_rows precision seed beta samples thinking no_gguf",
             "Machine, time and cost": "machine launch gpus gpu_memory checkpoint_every hours max_cost fit "
             "allow_cpu",
+            "Repeat a round": "config",
         }
         return [(title, [self[name] for name in names.split()]) for title, names in folded.items()]
 
@@ -225,11 +262,32 @@ class TrialForm(MaterialForm):
         help_text="Optional. Bare students often score zero on a private task; 50 steps tell them apart.",
     )
 
+    guard = forms.ChoiceField(
+        required=False, help_text="Sit this in place of the exam, which stays as it is."
+    )
+
+    def __init__(self, user: User, project: Project | None, data: Any, **kwargs: Any) -> None:
+        super().__init__(user, project, data, **kwargs)
+        self.guards = [each.guard for each in project.guards.all()] if project else []
+        self.choose("guard", [("", "None"), *((name, name) for name in self.guards)])
+
+    def clean(self) -> None:
+        if self.cleaned_data.get("guard"):  # the newest data comes ticked
+            self.cleaned_data["datasets"] = []
+
     def clean_students(self) -> list[str]:
         return [line.strip() for line in self.cleaned_data["students"].splitlines() if line.strip()]
 
     def groups(self) -> list[tuple[str, list[forms.BoundField]]]:
-        return [("Exam", [self[name] for name in ("exam", "exam_rows", "judge", "rubric")])]
+        return [
+            (
+                "Exam",
+                [
+                    self[name]
+                    for name in ("exam", "exam_rows", "judge", "rubric", *["guard"][: len(self.guards)])
+                ],
+            )
+        ]
 
 
 class ShortRoundForm(forms.Form):

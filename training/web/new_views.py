@@ -12,6 +12,7 @@ from django.shortcuts import redirect, render
 from machines.launchers.platforms import MachineType
 from training import projects, trials
 from training.models import Dataset, Endpoint, Project, Round
+from training.models.members import projects_of
 from training.options import NewRound, NewTrial
 from training.rounds import creating, recipes, teaching
 from training.web import suggestions
@@ -38,6 +39,8 @@ def form_page(
     request: SignedIn, form_class: type[MaterialForm], what: str, create: Callable[[MaterialForm], Any]
 ) -> HttpResponse:
     project = projects.lookup(request.user, request.POST.get("project") or request.GET.get("project", ""))
+    if project:
+        project.access(request.user).require(edits=True)
     form = form_class(request.user, project, request.POST or None, initial=defaults(request, project))
     if form.is_valid():
         if not form.cleaned_data["system"] and project != projects.lookup(
@@ -51,7 +54,9 @@ def form_page(
     suggested = suggestions.for_owner(project.owner_id if project else request.user.pk)
     context = {"form": form, "what": what, "project": project, "suggestions": suggested}
     context["endpoints"] = Endpoint.objects.owned_by(project.owner if project else request.user)
-    return render(request, "rounds/new.html", context | {"projects": Project.objects.owned_by(request.user)})
+    shared = Project.objects.filter(pk__in=projects_of(request.user, role="editor")).select_related("owner")
+    own = [*(each.name for each in Project.objects.owned_by(request.user)), *map(str, shared)]
+    return render(request, "rounds/new.html", context | {"projects": own})
 
 
 def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
@@ -66,7 +71,7 @@ def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
             "system": project.system,
         }
         if latest := project.rounds.first():
-            initial["datasets"] = list(latest.datasets.values_list("pk", flat=True))
+            initial["datasets"] = [newest_version(request, each).pk for each in latest.datasets.all()]
     if student := request.GET.get("student"):
         initial["student"] = student
     if dataset := request.GET.get("dataset"):
@@ -80,6 +85,11 @@ def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
         round = Round.objects.find(request.user, int(pk))
         initial |= material_of(round) | choices_of(round)
     return initial
+
+
+def newest_version(request: SignedIn, dataset: Dataset) -> Dataset:
+    later = dataset.versions.visible_to(request.user).filter(state=Dataset.State.READY).first()
+    return newest_version(request, later) if later else dataset
 
 
 def material_of(round: Round) -> dict[str, Any]:

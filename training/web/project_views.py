@@ -13,13 +13,15 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from machines.models import Machine
+from nodeagent.protocol import scorers
+from nodeagent.protocol.errors import Refusal
 from training import promotions, trials
 from training.chat import serving, thresholds, traffic
-from training.exams import choices, evidence, holdout, sittings, versions
+from training.datasets import editing
+from training.exams import choices, evidence, holdout, labels, sittings, versions
 from training.models import Dataset, Endpoint, Project, Round, Sitting, Trial
 from training.rounds import log
-from training.scoring import scorers
-from training.web.forms import JudgeForm, ShortRoundForm
+from training.web.forms import JudgeForm, ShortRoundForm, number_in
 from training.web.round_views import given
 from webapp.accounts import address
 from webapp.accounts.auth import SignedIn
@@ -47,14 +49,14 @@ def projects_page(request: SignedIn) -> HttpResponse:
         "has_machine": Machine.objects.owned_by(user).active().listed().exists()
         or Machine.objects.active().filter(shared=True).exists(),
         "has_dataset": Dataset.objects.owned_by(user).filter(state=Dataset.State.READY).exists(),
-        "has_round": Round.objects.owned_by(user).exists(),
+        "has_round": Round.objects.owned_by(user).exists() or user.memberships.exists(),
     }
     return render(request, "projects/projects.html", context)
 
 
 @login_required
 def project_page(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk)
     context = {
         "project": project,
         "url": address.of(request),
@@ -66,7 +68,7 @@ def project_page(request: SignedIn, pk: int) -> HttpResponse:
         "promotions": project.promotions.select_related("by", "round")[:PAGE_ROWS],
         "scores": scores(project),
         "takeover": takeover(project),
-        "endpoints": Endpoint.objects.owned_by(project.owner),
+        "endpoints": Endpoint.objects.owned_by(project.owner) if project.access(request.user).edits else [],
         "scorers": [(name, scorers.SCORERS[name].label) for name in scorers.FOR_ANSWERS]
         if project.exam and project.exam.answer_limit
         else [],
@@ -95,9 +97,9 @@ def takeover(project: Project) -> dict[str, Any]:
 
 def scores(project: Project) -> dict[str, Any]:
     """On the present exam only, since scores on different exams say nothing of each other."""
-    if not project.exam:
+    if not (exam := project.exam or project.preference_exam):
         return {}
-    scored = project.exam.sittings.filter(proven_exports=None, job__kind="exam").exclude(score=None)
+    scored = exam.sittings.filter(proven_exports=None, job__kind="exam").exclude(score=None)
     sat = {
         each.adapter.sha256: each
         for each in scored.exclude(adapter=None).select_related("adapter")
@@ -110,13 +112,13 @@ def scores(project: Project) -> dict[str, Any]:
         | {k: (sat[digest].figures or {})[k] for k in ("score", "low", "high")}
         for pk, digest in rounds
     ]
-    return {"points": points[::-1], "unit": project.exam.scoring.unit} if points else {}
+    return {"points": points[::-1], "unit": exam.scoring.unit} if points else {}
 
 
 @require_POST
 @login_required
 def change_exam(request: SignedIn, pk: int) -> HttpResponse:
-    project, scorer = Project.objects.find(request.user, pk), request.POST.get("scorer")
+    project, scorer = Project.objects.reach(request, pk), request.POST.get("scorer")
     judging = cleaned(JudgeForm(request.POST)) if scorer == scorers.JUDGE else {}
     exam = (
         versions.change_scorer(request.user, project, scorer, **judging)
@@ -130,7 +132,7 @@ def change_exam(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 @login_required
 def rollback(request: SignedIn, pk: int) -> HttpResponse:
-    project, values = Project.objects.find(request.user, pk), given(request)
+    project, values = Project.objects.reach(request, pk), given(request)
     record = promotions.rollback(request.user, project, values["reason"], values["live"] or 0)
     messages.success(request, f"Rolled back to {record.round or 'no adapter'}.")
     return redirect(project)
@@ -138,7 +140,7 @@ def rollback(request: SignedIn, pk: int) -> HttpResponse:
 
 @login_required
 def trial_page(request: SignedIn, pk: int) -> HttpResponse:
-    trial = Trial.objects.with_entries().find(request.user, pk)
+    trial = Trial.objects.with_entries().reach(request, pk)
     if request.method == "POST":
         if "cancel" in request.POST:
             trials.cancel(trial)
@@ -153,8 +155,10 @@ def trial_page(request: SignedIn, pk: int) -> HttpResponse:
 @login_required
 def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
     """With `against`, this is Compare."""
-    sitting, against = Sitting.objects.find(request.user, pk), request.GET.get("against", "")
-    other = Sitting.objects.find(request.user, int(against[:30])) if against.isdecimal() else None
+    sitting, against = Sitting.objects.reach(request, pk), request.GET.get("against", "")
+    other = Sitting.objects.reach(request, int(against[:30])) if against.isdecimal() else None
+    if request.method == "POST":
+        return correct(request, sitting)
     context: dict[str, Any] = {"sitting": sitting, "other": other, "exam": sitting.exam}
     if sitting.figures or other:
         lines, shown = evidence.lines(sitting, other), request.GET.get("show", "")
@@ -164,11 +168,20 @@ def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
             if other
             else {"both-wrong": "Wrong"}
         )
+        counts = [
+            (name, label, sum(line.change == name for line in lines)) for name, label in filters.items()
+        ]
+        if sitting.exam.scoring.compare and not other:
+            counts.append(("doubtful", "Doubtful labels", len(doubtful := evidence.doubtful(lines))))
+            chosen = doubtful if shown == "doubtful" else chosen
+        if sitting.exam.scoring.compare and sitting.exam.project.access(request.user).edits:
+            drafts = labels.drafted(request.user, sitting)
+            context |= {"corrects": True, "unsaved": sum(map(len, drafts.values()))}
+            context["drafted"] = {row.get("key") for own in drafts.values() for row in own}
         context |= {
             "page": Paginator(chosen, PAGE_ROWS).get_page(request.GET.get("page")),
             "shown": shown,
-            "filters": [("", "All", len(lines))]
-            + [(name, label, sum(line.change == name for line in lines)) for name, label in filters.items()],
+            "filters": [("", "All", len(lines)), *counts],
             "sittings": [other, sitting] if other else [sitting],
             "preferred": choices.preferred(sitting, other) if other else None,
             "others": sitting.exam.sittings.exclude(pk=pk)
@@ -179,3 +192,17 @@ def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
     else:
         context["log"] = log.before(sitting.jobs, log.end(sitting.jobs)).lines[-50:]
     return render(request, "projects/sitting.html", context)
+
+
+def correct(request: SignedIn, sitting: Sitting) -> HttpResponse:
+    if "save" not in request.POST:
+        labels.accept_answer(request.user, sitting, row := number_in(request.POST.get("row", "")) - 1)
+        messages.success(request, "The model's answer becomes the label when you save.")
+        return redirect(f"{request.get_full_path()}#row-{row + 1}")
+    if not (drafts := labels.drafted(request.user, sitting)):
+        raise Refusal("You have no corrections that wait to be saved.", 409)
+    saved = [editing.save(request.user, each, corrects=sitting.exam.project) for each in drafts]
+    messages.success(
+        request, f"Saved as {'; '.join(map(str, saved))}. An exam with these rows gets a new version."
+    )
+    return redirect(saved[0])

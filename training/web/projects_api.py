@@ -9,12 +9,13 @@ from machines.files import downloads
 from nodeagent.protocol.calls import Call
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.exporting import Quant
+from nodeagent.protocol.scorers import Said
 from training import projects, promotions, trials
 from training.exams import evidence, holdout, sittings, versions
 from training.exports import artifacts
 from training.models import Exam, Project, Promotion, Sitting, Trial
+from training.models.members import changes
 from training.options import Judging, NewTrial
-from training.scoring.scorers import Said
 from training.web.rounds_api import Decision
 from training.web.schemas import ExamOut, ProjectOut, PromotionOut, SittingOut, TrialOut
 from webapp.accounts.auth import SignedIn
@@ -28,6 +29,9 @@ class ShortRound(Schema):
 
 class AnswerOut(Schema):
     row: int
+    id: str | int | None = Field(description="What its source file called it.")
+    line: int | None = Field(description="In that file.")
+    rejected: str | None = Field(description="The worse answer, in an exam of preferences.")
     prompt: str
     references: list[str]
     answer: str
@@ -51,8 +55,11 @@ class ScoredPages(LimitOffsetPagination):
         return page | {"items": scored(list(page["items"]))}
 
 
-def find(request: SignedIn, owner: str, name: str) -> Project:
-    return projects.find(request.auth, f"{owner}/{name}")
+def find(request: SignedIn, owner: str, name: str, **needs: bool) -> Project:
+    """Any request but a GET takes an editor."""
+    project = projects.find(request.auth, f"{owner}/{name}")
+    project.access(request.auth).require(edits=changes(request), **needs)
+    return project
 
 
 @router.get("projects", response=list[ProjectOut])
@@ -60,8 +67,8 @@ def find(request: SignedIn, owner: str, name: str) -> Project:
 def list_projects(request: SignedIn) -> QuerySet[Project]:
     visible = Project.objects.visible_to(request.auth)
     return visible.select_related(
-        "owner", "exam", "live__round__adapter", "live__round__job"
-    ).prefetch_related("promotions__by")
+        "owner", "exam", "preference_exam", "live__round__adapter", "live__round__job"
+    ).prefetch_related("promotions__by", "guards")
 
 
 @router.get("projects/{owner}/{name}", response=ProjectOut)
@@ -105,7 +112,7 @@ def create_trial(request: SignedIn, new: NewTrial) -> Trial:
 
 @router.get("trials/{int:pk}", response=TrialOut)
 def show_trial(request: SignedIn, pk: int) -> Trial:
-    return Trial.objects.with_entries().find(request.auth, pk)
+    return Trial.objects.with_entries().reach(request, pk)
 
 
 @router.post("trials/{int:pk}/train", response=TrialOut)
@@ -122,14 +129,19 @@ def cancel_trial(request: SignedIn, pk: int) -> Trial:
 
 @router.get("sittings/{int:pk}", response=SittingOut)
 def show_sitting(request: SignedIn, pk: int) -> Sitting:
-    return Sitting.objects.find(request.auth, pk)
+    return Sitting.objects.reach(request, pk)
 
 
 @router.get("sittings/{int:pk}/answers", response=list[AnswerOut])
-def list_answers(request: SignedIn, pk: int) -> list[AnswerOut]:
+def list_answers(request: SignedIn, pk: int, doubtful: bool = False) -> list[AnswerOut]:
+    """With `doubtful`, the rows whose label the model disagrees with, the surest first."""
+    lines = evidence.lines(show_sitting(request, pk))
     return [
         AnswerOut(
             row=line.number,
+            id=line.row.get("id"),
+            line=line.row.get("line"),
+            rejected=line.rejected or None,
             prompt=line.prompt,
             references=line.references,
             answer=answer.text,
@@ -140,6 +152,6 @@ def list_answers(request: SignedIn, pk: int) -> list[AnswerOut]:
             mark=mark,
             reason=reason,
         )
-        for line in evidence.lines(show_sitting(request, pk))
+        for line in (evidence.doubtful(lines) if doubtful else lines)
         for _, answer, mark, reason in line.cells
     ]

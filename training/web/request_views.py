@@ -13,15 +13,12 @@ from training.chat import serving
 from training.models import Dataset, KeptRequest, Project
 from training.options import Feedback
 from training.requests import datasets, feedback, finding, keeping
+from training.web.forms import number_in
 from webapp.accounts.auth import SignedIn
 from webapp.forms import validated
 
 PAGE_ROWS = 50
 MOST_COUNTED = 1000
-
-
-def number(text: str) -> int:
-    return int(text[:12]) if text.isascii() and text.isdecimal() else 0
 
 
 def shown_by(request: SignedIn) -> str:
@@ -35,12 +32,13 @@ def listing(project_id: int, show: str) -> str:
 @login_required
 def requests_page(request: SignedIn, pk: int) -> HttpResponse:
     project, show, text = (
-        Project.objects.find(request.user, pk),
+        Project.objects.reach(request, pk),
         shown_by(request),
         request.GET.get("q", "")[:200],
     )
-    found = finding.find(project, show, text, number(request.GET.get("before", "")))
-    page = max(number(request.GET.get("page", "")), 1)
+    project.access(request.user).require(requests=True)
+    found = finding.find(project, show, text, number_in(request.GET.get("before", "")))
+    page = max(number_in(request.GET.get("page", "")), 1)
     rows = list(found.rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS + 1])
     counts = {
         name: finding.filtered(project, name).order_by()[: MOST_COUNTED + 1].count()
@@ -67,8 +65,9 @@ def requests_page(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 @login_required
 def act(request: SignedIn, pk: int) -> HttpResponse:
-    project, show, given = Project.objects.find(request.user, pk), shown_by(request), request.POST
-    ticked = project.requests.filter(pk__in=[number(each) for each in given.getlist("ticked")])
+    project, show, given = Project.objects.reach(request, pk), shown_by(request), request.POST
+    project.access(request.user).require(requests=True)
+    ticked = project.requests.filter(pk__in=[number_in(each) for each in given.getlist("ticked")])
     if "dataset" in given:
         messages.success(request, "A dataset is made of the requests.")
         return redirect(datasets.begin(project))
@@ -97,7 +96,7 @@ def deleted(count: int, holding: list[Dataset]) -> str:
 
 @login_required
 def request_page(request: SignedIn, pk: int) -> HttpResponse:
-    kept, show = KeptRequest.objects.find(request.user, pk), shown_by(request)
+    kept, show = KeptRequest.objects.reach(request, pk), shown_by(request)
     following = finding.after(kept, show)
     onward = f"{following.get_absolute_url()}?show={show}" if following else listing(kept.project_id, show)
     if request.method != "POST":

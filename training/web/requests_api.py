@@ -76,32 +76,34 @@ def list_requests(
     name: str,
     asked: Query[Listing],
 ) -> dict[str, Any]:
-    found = finding.find(find(request, owner, name), asked.show, asked.search, asked.before)
+    found = finding.find(find(request, owner, name, requests=True), asked.show, asked.search, asked.before)
     return {"items": list(found.rows[asked.offset : asked.offset + asked.limit]), "older": found.older}
 
 
 @router.post("projects/{owner}/{name}/requests/delete", response=DeletedOut)
 def delete_requests(request: SignedIn, owner: str, name: str, chosen: Chosen) -> dict[str, Any]:
-    count, holding = keeping.delete(project := find(request, owner, name), chosen.among(project))
+    count, holding = keeping.delete(
+        project := find(request, owner, name, requests=True), chosen.among(project)
+    )
     return {"deleted": count, "datasets": [each.pk for each in holding]}
 
 
 @router.post("projects/{owner}/{name}/requests/accept")
 def accept_feedback(request: SignedIn, owner: str, name: str, chosen: Chosen) -> dict[str, int]:
-    return {"count": feedback.accept(chosen.among(find(request, owner, name)), request.auth)}
+    return {"count": feedback.accept(chosen.among(find(request, owner, name, requests=True)), request.auth)}
 
 
 @router.post("projects/{owner}/{name}/requests/reject")
 def reject_feedback(request: SignedIn, owner: str, name: str, chosen: Chosen) -> dict[str, int]:
-    return {"count": feedback.reject(chosen.among(find(request, owner, name)))}
+    return {"count": feedback.reject(chosen.among(find(request, owner, name, requests=True)))}
 
 
 @router.post("projects/{owner}/{name}/requests/dataset", response=DatasetOut)
 def make_dataset(request: SignedIn, owner: str, name: str) -> Dataset:
     """Then `GET` it until its `state` is no longer `importing`."""
-    return Dataset.objects.get(pk=datasets.begin(find(request, owner, name)).pk)
+    return Dataset.objects.get(pk=datasets.begin(find(request, owner, name, requests=True)).pk)
 
 
 @router.post("requests/{int:pk}/feedback", response=RequestOut)
 def give_feedback(request: SignedIn, pk: int, given: Feedback) -> KeptRequest:
-    return feedback.give(KeptRequest.objects.find(request.auth, pk), given, request.auth)
+    return feedback.give(KeptRequest.objects.reach(request, pk), given, request.auth)

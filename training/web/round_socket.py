@@ -40,6 +40,9 @@ class RoundSocket(PageSocket):
         round = self.find() if super().admit() else None
         return [wake.group("job", job.pk) for job in round.jobs] if round else []
 
+    def is_still_allowed(self) -> bool:
+        return super().is_still_allowed() and bool(self.find())
+
     async def receive_json(self, content: Any, **kwargs: Any) -> None:
         """The page's first message is its cursor; a page that has just loaded has none."""
         if self.cursor is None and isinstance(content, str):
@@ -87,7 +90,9 @@ class RoundSocket(PageSocket):
         else:
             events, self.cursor, more = log.events_after(round.jobs, self.cursor)
             self.stale = self.stale or more
-        self.chart_stale |= any(round.searching or event.kind in REDRAW_ON for event in events)
+        self.chart_stale |= any(
+            round.searching or round.options.objective != "sft" or event.kind in REDRAW_ON for event in events
+        )
         steps = [event for event in events if event.kind == "step" and event.job_id == round.job_id]
         news["steps"] = (
             steps[-1].data.get("steps") if steps else (step := round.job.latest.step) and step.steps

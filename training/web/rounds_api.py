@@ -1,14 +1,14 @@
 from django.db.models import QuerySet
 from django.http import HttpResponseBase
-from ninja import Field, Router, Schema
+from ninja import Field, Query, Router, Schema
 from ninja.pagination import paginate
 
 from machines.files import downloads
 from training import projects, promotions
 from training.exams import evidence
 from training.models import Promotion, Round
-from training.options import Hours, Money, Name, NewRound, Text
-from training.rounds import chart, control, creating, log
+from training.options import Hours, Money, Name, Naming, NewRound, Text
+from training.rounds import chart, comparing, configs, control, creating, log
 from training.scoring.gate import Verdict
 from training.web.schemas import PromotionOut, RoundOut
 from webapp.accounts.auth import SignedIn
@@ -42,7 +42,7 @@ class Promoting(Decision):
 
 
 def find(request: SignedIn, pk: int) -> Round:
-    return Round.objects.with_status().find(request.auth, pk)
+    return Round.objects.with_status().reach(request, pk)
 
 
 @router.post("rounds", response=RoundOut)
@@ -55,6 +55,23 @@ def create_round(request: SignedIn, new: NewRound) -> Round:
 def list_rounds(request: SignedIn, project: str = "") -> QuerySet[Round]:
     rounds = Round.objects.visible_to(request.auth).with_status()
     return rounds.filter(project=projects.find(request.auth, project)) if project else rounds
+
+
+@router.get("rounds/compare", response=comparing.Comparison)
+def compare_rounds(request: SignedIn, ids: Query[list[int]]) -> comparing.Comparison:
+    return comparing.of(comparing.find(request.auth, ids))
+
+
+@router.patch("rounds/{int:pk}", response=RoundOut)
+def name_round(request: SignedIn, pk: int, naming: Naming) -> Round:
+    control.describe(find(request, pk), naming)
+    return find(request, pk)
+
+
+@router.get("rounds/{int:pk}/config")
+def round_config(request: SignedIn, pk: int) -> dict[str, str]:
+    """`toml` is what `POST rounds` takes as `config`."""
+    return {"toml": configs.write(find(request, pk))}
 
 
 @router.get("rounds/{int:pk}", response=RoundOut)

@@ -15,7 +15,8 @@ from training.scoring.margin import Standing
 
 
 class ExamOut(Schema):
-    version: int
+    version: int | None = Field(description="Null for a dataset's own rows.")
+    guard: str = Field(description="Its name, if it is one.")
     scorer: str
     answer_limit: int = Field(description="In bytes.")
     rows: int = Field(alias="row_count")
@@ -30,6 +31,14 @@ class ExamOut(Schema):
     @staticmethod
     def resolve_judge_agreement(exam: Exam) -> Agreement | None:
         return choices.agreement(exam)
+
+
+class GuardingOut(Schema):
+    exam: ExamOut = Field(alias="sitting.exam")
+    sitting: int = Field(alias="sitting_id")
+    baseline: int = Field(alias="baseline_id")
+    score: float | None = Field(alias="sitting.score")
+    baseline_score: float | None = Field(alias="baseline.score")
 
 
 class AttemptOut(Schema):
@@ -90,6 +99,8 @@ class SearchOut(Schema):
 
 class RoundOut(Schema):
     id: int
+    name: str
+    notes: str
     project: str
     url: str = Field(alias="get_absolute_url")
     student: str
@@ -110,6 +121,14 @@ class RoundOut(Schema):
     tokens_per_second: float | None = Field(None, alias="job.latest.step.tokens_per_second")
     peak_memory_mib: int | None = Field(None, alias="job.latest.step.peak_memory_mib")
     validation_loss: float | None = Field(None, alias="job.latest.validation.loss")
+    objective: str = Field(alias="options.objective")
+    margin: float | None = Field(None, alias="job.latest.step.margin")
+    reward: float | None = Field(None, alias="job.latest.step.reward")
+    distance: float | None = Field(None, alias="job.latest.step.distance", description="From the reference.")
+    sampled_groups: int | None = Field(None, alias="job.latest.step.groups")
+    skipped_groups: int | None = Field(
+        None, alias="job.latest.step.skipped", description="With equal rewards."
+    )
     checkpoint_step: int | None = Field(alias="job.checkpoint_step")
     attempts: list[AttemptOut] = Field(alias="job.attempts")
     cost: float | None = Field(description="Of its attempts and calls that have a price.")
@@ -135,6 +154,9 @@ class RoundOut(Schema):
         [], alias="sitting.figures.fields", description="Of JSON, from the worst."
     )
     baseline_score: float | None = Field(None, alias="baseline.score")
+    answer_bytes: float | None = Field(None, alias="sitting.figures.answer_bytes", description="Their mean.")
+    baseline_answer_bytes: float | None = Field(None, alias="baseline.figures.answer_bytes")
+    guards: list[GuardingOut] = Field(alias="guardings", description="Further exams that it sat.")
     rival: str | None = Field(None, alias="baseline.label", description="What `verdict` is against.")
     verdict: str | None
     verdict_text: str
@@ -218,6 +240,7 @@ class TrialOut(Schema):
     reason: str
     exam: ExamOut | None
     train_steps: int | None
+    guard: str
     replaces_exam: int | None
     outcome: str = Field(description="Who ranks first, and by which figures. Empty until all have ended.")
     entries: list[EntryOut] = Field(description="The leaderboard, best first.")
@@ -249,6 +272,8 @@ class ProjectOut(Schema):
     student: str
     system: str
     exam: ExamOut | None
+    preference_exam: ExamOut | None
+    guards: list[ExamOut]
     waiting_groups: int
     live: int | None = Field(None, alias="live.round_id", description="The round whose adapter is live.")
     score: float | None = Field(

@@ -19,7 +19,7 @@ def begin_script(request: SignedIn, script: Script) -> Welcome:
 
 @router.put("rounds/{int:pk}/material")
 def declare_material(request: SignedIn, pk: int, new: Material) -> None:
-    material.declare(request.auth, Round.objects.find(request.auth, pk), new)
+    material.declare(request.auth, Round.objects.reach(request, pk, owners=True), new)
 
 
 @router.post("node/attempt/events", response=Receipt, auth=AttemptAuth())

@@ -119,27 +119,28 @@ def show_serving(request: SignedIn, owner: str, name: str) -> dict[str, Any]:
 def change_serving(request: SignedIn, owner: str, name: str, new: NewServing) -> dict[str, Any]:
     """It makes the project, if that is new."""
     project = projects.find_or_new(request.auth, f"{owner}/{name}") if new.on else find(request, owner, name)
+    project.access(request.auth).require(manages=True)
     return described(request, serving.change(project, new).project)
 
 
 @router.put("projects/{owner}/{name}/schedule", response=ScheduleOut)
 def change_schedule(request: SignedIn, owner: str, name: str, new: NewSchedule) -> Schedule:
-    return schedules.change(find(request, owner, name), new)
+    return schedules.change(find(request, owner, name, manages=True), new)
 
 
 @router.put("projects/{owner}/{name}/shape", response=Shape)
 def hold(request: SignedIn, owner: str, name: str, holding: Holding) -> Shape:
-    return shaping.hold(find(request, owner, name), holding)
+    return shaping.hold(find(request, owner, name, manages=True), holding)
 
 
 @router.get("projects/{owner}/{name}/tokens", response=list[AppTokenOut])
 def list_tokens(request: SignedIn, owner: str, name: str) -> QuerySet[AppToken]:
-    return find(request, owner, name).tokens.all()
+    return find(request, owner, name, manages=True).tokens.all()
 
 
 @router.post("projects/{owner}/{name}/tokens", response=MintedOut)
 def mint_token(request: SignedIn, owner: str, name: str, new: NewAppToken) -> dict[str, Any]:
-    token, secret = app_tokens.mint(find(request, owner, name), new)
+    token, secret = app_tokens.mint(find(request, owner, name, manages=True), new)
     return vars(token) | {"token": secret}
 
 

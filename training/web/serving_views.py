@@ -34,6 +34,7 @@ def context_of(request: SignedIn, project: Project, token: str = "", **own: Any)
     model = names.project_name(project, request.user)
     return {
         "project": project,
+        "may": project.access(request.user),
         "serving": (now := serving.of(project)),
         "standing": thresholds.standing(now),
         "route_form": RouteForm(None, project),
@@ -52,7 +53,7 @@ def context_of(request: SignedIn, project: Project, token: str = "", **own: Any)
 
 @login_required
 def serving_page(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk, owners=True)
     form = ReplicasForm(request.POST or None, project)
     if form.is_valid():
         with errors_at_fields(form):
@@ -65,7 +66,7 @@ def serving_page(request: SignedIn, pk: int) -> HttpResponse:
 
 @login_required
 def change_route(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk, owners=True)
     form = RouteForm(request.POST or None, project)
     if form.is_valid():
         with errors_at_fields(form):
@@ -79,7 +80,7 @@ def change_route(request: SignedIn, pk: int) -> HttpResponse:
 
 @login_required
 def change_schedule(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk, owners=True)
     form = ScheduleForm(request.POST or None, project)
     if form.is_valid():
         with errors_at_fields(form):
@@ -96,6 +97,7 @@ def change_schedule(request: SignedIn, pk: int) -> HttpResponse:
 def new_project(request: SignedIn) -> HttpResponse:
     """One that begins with an app's requests, and no data."""
     project = projects.find_or_new(request.user, request.POST.get("project", "").strip())
+    project.access(request.user).require(manages=True)
     messages.success(request, f"{project.name} is served. Choose its teacher, and make a token for your app.")
     return redirect("serving", serving.change(project, NewServing()).project_id)
 
@@ -103,7 +105,7 @@ def new_project(request: SignedIn) -> HttpResponse:
 @require_POST
 @login_required
 def stop(request: SignedIn, pk: int) -> HttpResponse:
-    serving.change(project := Project.objects.find(request.user, pk), NewServing(on=False))
+    serving.change(project := Project.objects.reach(request, pk, owners=True), NewServing(on=False))
     messages.success(request, f"{project.name} is no longer served.")
     return redirect("serving", pk)
 
@@ -111,7 +113,7 @@ def stop(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 @login_required
 def hold(request: SignedIn, pk: int) -> HttpResponse:
-    project, given = Project.objects.find(request.user, pk), request.POST
+    project, given = Project.objects.reach(request, pk, owners=True), request.POST
     texts = {name: given.get(name, "") for name in ("choices", "json_schema")}
     shape = shaping.hold(project, validated(Holding, off="off" in given, **texts))
     messages.success(request, f"Sittings and answers are held to {shape}." if shape else "Answers are free.")
@@ -121,7 +123,7 @@ def hold(request: SignedIn, pk: int) -> HttpResponse:
 @require_POST
 @login_required
 def mint_token(request: SignedIn, pk: int) -> HttpResponse:
-    project = Project.objects.find(request.user, pk)
+    project = Project.objects.reach(request, pk, owners=True)
     secret = app_tokens.mint(project, validated(NewAppToken, **cleaned(TokenForm(request.POST))))[1]
     return show_secret(request, TEMPLATE, context_of(request, project, secret))
 

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.rows import content_of, dump_line, with_system
+from nodeagent.protocol.rows import as_downloaded, dump_line, with_system
 from webapp.cli.output import AsJson, safe
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _read(
                 replaced += messages[0]["role"] == "system" and messages[0]["content"] != system
                 example["messages"] = with_system(messages, system)
             if out:
-                out.write(dump_line(content_of(example)))
+                out.write(dump_line(as_downloaded(example)))
     if system and reading.report.kind != "chat":
         reading.report.notes.append("The system prompt is not used, because the rows are not conversations.")
     elif system and replaced:

@@ -1,6 +1,7 @@
 """`roundhouse datasets`, and the upload that `train` and `trial` begin with."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +9,7 @@ import typer
 
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
+from webapp.cli import exports
 from webapp.cli.data import (
     AcceptSkipped,
     AnswerColumn,
@@ -20,7 +22,7 @@ from webapp.cli.data import (
     chosen,
     print_remarks,
 )
-from webapp.cli.output import AfterOutput, AsJson, Follow, Id, note, progress_bar, show, table
+from webapp.cli.output import AfterOutput, AsJson, Follow, Id, Target, note, progress_bar, show, table
 from webapp.cli.projects import path
 from webapp.cli.session import everything, hub, patient
 from webapp.cli.teaching import Choices, Instruction, Schema, Teacher, teaching
@@ -28,7 +30,9 @@ from webapp.cli.teaching import Choices, Instruction, Schema, Teacher, teaching
 if TYPE_CHECKING:
     from nodeagent.client import Client
 
-app = typer.Typer(help="List, label, download and delete the datasets on the hub.", no_args_is_help=True)
+app = typer.Typer(
+    help="List, label, edit, download and delete the datasets on the hub.", no_args_is_help=True
+)
 MaxCost = Annotated[float | None, typer.Option(help="Stop before it has cost more, at the teacher's prices.")]
 REQUESTS = "requests"
 ADVICE = {
@@ -70,11 +74,7 @@ def bring(client: "Client", source: str, prompts: bool = False, **how: Any) -> i
                 how["upload"] = transfers.upload(
                     client, file, name, lambda *n: update(f"Uploading {name}", *n)
                 )[0]
-        dataset = client.call("POST", route, json=how)
-        while dataset["state"] == "importing":
-            update(f"Reading {name}", dataset["progress"], 1)
-            time.sleep(0.2)
-            dataset = client.call("GET", f"datasets/{dataset['id']}")
+    dataset = imported(client, client.call("POST", route, json=how), name)
     if dataset["report"]:
         report = Report(**dataset["report"])
         note(f"{name}: {report.kept:,} of {report.read:,} rows kept, as dataset:{dataset['id']}.")
@@ -85,11 +85,28 @@ def bring(client: "Client", source: str, prompts: bool = False, **how: Any) -> i
     return dataset["id"]
 
 
+def imported(client: "Client", dataset: dict[str, Any], name: str) -> dict[str, Any]:
+    with progress_bar() as update:
+        while dataset["state"] == "importing":
+            update(f"Reading {name}", dataset["progress"], 1)
+            time.sleep(0.2)
+            dataset = client.call("GET", f"datasets/{dataset['id']}")
+    return dataset
+
+
 @app.command("list")
 def list_datasets(as_json: AsJson = False) -> None:
     """List datasets. `--data dataset:ID` trains on one again."""
     datasets = everything("datasets")
-    rows = [[d["id"], d["name"], d["state"], d["report"] and f"{d['report']['kept']:,}"] for d in datasets]
+    rows = [
+        [
+            d["id"],
+            d["name"] + f", version {d['version']}" * (d["version"] > 1),
+            d["state"],
+            d["report"] and f"{d['report']['kept']:,}",
+        ]
+        for d in datasets
+    ]
     show(datasets, as_json, table(["ID", "NAME", "STATE", "ROWS"], rows, "No datasets yet."))
 
 
@@ -169,6 +186,53 @@ def conclude(dataset: dict[str, Any], follow: bool, as_json: bool) -> None:
     if follow and dataset["state"] != "ready":
         advice = f"`roundhouse datasets resume {dataset['id']}` goes on from there."
         raise AfterOutput(f"The labelling did not finish: it is {dataset['state']}. {advice}")
+
+
+@app.command()
+def download(
+    id: Id,
+    target: Target = None,
+    lines: Annotated[
+        bool, typer.Option("--lines", help="Give each row's line in the uploaded file.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Save a dataset's rows as JSON lines, as `data convert` prints them."""
+    saved = exports.save_rows(f"datasets/{id}/download", target, f"dataset-{id}.jsonl", lines=lines)
+    show(saved, as_json, f"Saved {saved['path']} ({units.size(saved['size'])}).")
+
+
+@app.command()
+def edit(
+    id: Id,
+    fixes: Annotated[
+        str, typer.Option(metavar="FILE|dataset:ID", help="Rows to put in.", show_default=False)
+    ],
+    prompt_column: PromptColumn = "",
+    answer_column: AnswerColumn = "",
+    group_column: GroupColumn = "",
+    input_column: InputColumn = "",
+    sheet: Sheet = "",
+    encoding: Encoding = "",
+    header_row: HeaderRow = None,
+    accept_skipped: AcceptSkipped = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new version, in which fixes replace the rows with their id, or else their prompt."""
+    mapping = chosen(prompt_column, answer_column, group_column, input_column, sheet, encoding, header_row)
+    require_readable([fixes])
+    usual = hub().call("GET", f"datasets/{id}")["mapping"]
+    own = bring(
+        patient(hub()), fixes, mapping=mapping.model_dump(), accept_skipped=accept_skipped, usual=usual
+    )
+    new = imported(hub(), hub().once("POST", f"datasets/{id}/edit", json={"fixes": own}), "the new version")
+    if new["state"] != "ready":
+        with suppress(Refusal):  # only its owner can
+            hub().call("DELETE", f"datasets/{new['id']}")
+        raise Refusal(new["reason"])
+    show(
+        new, as_json, " ".join([f"Version {new['version']} is dataset:{new['id']}.", *new["report"]["notes"]])
+    )
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -94,6 +94,47 @@ def save_card(round_id: int, target: Path | None) -> Document:
         return {"path": str(target), "size": target.write_bytes(card["text"].encode())}
     except OSError as error:
         raise cannot_write(target, error) from error
+
+
+def save_rows(path: str, target: Path | None, name: str, **params: Any) -> Document:
+    """It replaces the target only once it is whole."""
+    from nodeagent.client import checked
+    from nodeagent.protocol.folder import write_atomically
+
+    def fetch() -> None:
+        with hub().http.stream("GET", path, params=params) as response:
+            write_atomically(place, checked(response).iter_bytes())
+
+    place = placed(target, name)
+    try:
+        hub().retry(fetch)
+    except OSError as error:
+        raise cannot_write(place, error) from error
+    return {"path": str(place), "size": place.stat().st_size}
+
+
+def publish(
+    id: Id,
+    repository: Annotated[str, typer.Argument(metavar="hf:OWNER/NAME")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Send a round's adapter, GGUFs and model card to Hugging Face. Run again, it resumes."""
+    sent = hub().call(
+        "POST", path := f"rounds/{id}/publications", json={"repository": repository, "public": public}
+    )
+    with progress_bar() as update:
+        while sent["state"] == "sending":
+            update(sent["reason"] or "Waiting to send")
+            time.sleep(POLL_SECONDS)
+            sent = next(each for each in patient(hub()).call("GET", path) if each["id"] == sent["id"])
+    if sent["state"] != "done":
+        raise Refusal(sent["reason"])
+    show(
+        sent,
+        as_json,
+        f"Published {'in public' if public else 'privately'} at {sent['url']}: {', '.join(sent['files'])}.",
+    )
 
 
 def placed(target: Path | None, name: str) -> Path:

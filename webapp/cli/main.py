@@ -12,6 +12,7 @@ from webapp.cli import (
     data,
     datasets,
     endpoints,
+    exams,
     exports,
     hub,
     machines,
@@ -40,6 +41,7 @@ COMMANDS: list[Callable[..., None]] = [
     projects.promote,
     projects.rollback,
     exports.export,
+    exports.publish,
     ollama.ollama,
     chat.chat,
 ]
@@ -48,7 +50,7 @@ for command in COMMANDS:
 app.command(
     add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
 )(hub.manage)
-for module in (data, datasets, endpoints, machines, rounds, projects, requests):
+for module in (data, datasets, endpoints, exams, machines, rounds, projects, requests):
     app.add_typer(module.app, name=module.__name__.rpartition(".")[2])
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from nodeagent.protocol.errors import Refusal
 Id = Annotated[int, typer.Argument(min=1, metavar="ID")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Wait for the end, and show progress.")]
+Target = Annotated[Path | None, typer.Option("--output", "-o", help="A file, or a folder.")]
 CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 Update = Callable[..., None]
 

@@ -55,6 +55,8 @@ def describe_round(round: Document, url: str) -> str:
             if round["phase"].lower() == round["state"]
             else f"{round['state']}: {round['phase']}",
         ],
+        ["Name", round["name"]],
+        ["Objective", round["objective"] != "sft" and round["objective"]],
         ["Started by", round["started_by"]],
         ["Reason", round["reason"]],
         ["Step", round["step"] and f"{round['step']:,} of {round['steps']:,}"],
@@ -79,12 +81,30 @@ def describe_round(round: Document, url: str) -> str:
             "To beat",
             round["baseline"] and f"{units.score(round['baseline_score'], unit)}, of {round['rival']}",
         ],
+        *(["Also sat", describe_guard(each)] for each in round["guards"]),
+        ["Length", exam.get("scorer") == "preference" and round["verdict"] and describe_length(round)],
+        [
+            "Skipped",
+            round["sampled_groups"] and f"{round['skipped_groups']:,} of {round['sampled_groups']:,} groups",
+        ],
         ["Verdict", round["verdict_text"]],
         *describe_standing(round.get("teacher"), round.get("standing")),
         ["Declined", round["declined"] and f"by {round['declined']['by']}. {round['declined']['reason']}"],
         ["Note", round["no_gguf_reason"]],
+        ["Notes", round["notes"]],
     ]
     return table([], [row for row in rows if row[1]]) + describe_search(round.get("search"))
+
+
+def describe_guard(sat: Document) -> str:
+    exam = sat["exam"]
+    mine, theirs = (units.score(sat[name], exam["unit"]) for name in ("score", "baseline_score"))
+    name = f"guard {exam['guard']}" if exam["guard"] else f"exam {exam['version']}"
+    return f"{name}: {mine} against {theirs}"
+
+
+def describe_length(round: Document) -> str:
+    return f"answers of {round['answer_bytes']:,.0f} bytes, against {round['baseline_answer_bytes']:,.0f}"
 
 
 def describe_records(round: Document) -> str:

@@ -10,10 +10,10 @@ from nodeagent.protocol import units
 from webapp.cli import output
 from webapp.cli.output import AsJson, Follow, Id, progress_bar, table
 from webapp.cli.progress import POLL_SECONDS
-from webapp.cli.session import everything, hub
+from webapp.cli.session import everything, hub, patient
 from webapp.cli.teaching import Judge, Rubric, judging
 
-app = typer.Typer(help="List and serve projects, and change their exams.", no_args_is_help=True)
+app = typer.Typer(help="List, share and serve projects.", no_args_is_help=True)
 Reason = Annotated[str, typer.Option(help="Why, for the record.")]
 
 
@@ -94,9 +94,50 @@ def refresh_exam(project: str, as_json: AsJson = False) -> None:
 def scorer(
     project: str, name: str, judge: Judge = "", rubric: Rubric = None, as_json: AsJson = False
 ) -> None:
-    """Score the exam by exact, json, tool_call, chrf, bits or judge. That makes it a new version."""
+    """Score the exam by exact, json, tool_call, number, chrf, bits or judge. That makes it a new version."""
     exam = hub().call("POST", f"{path(project)}/scorer", params={"scorer": name}, json=judging(judge, rubric))
     output.show(exam, as_json, f"The exam is now {describe_exam(exam)}.")
+
+
+@app.command()
+def share(
+    project: str,
+    user: str,
+    role: Annotated[str, typer.Option(metavar="viewer|editor|none", show_default=False)],
+    requests: Annotated[
+        bool | None, typer.Option(help="Share its kept requests too.", show_default=False)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a user a role in the project, or take it away. Editors use your machines and endpoints."""
+    sharing = {"user": user, "role": role.lower(), "requests": requests}
+    member = hub().call("PUT", f"{path(project)}/members", json=sharing) or sharing | {"requests": False}
+    now = f"{member['role']} of {project}, {'with' if member['requests'] else 'without'} its requests"
+    output.show(
+        member,
+        as_json,
+        f"{user} is {f'no member of {project}' if member['role'] == 'none' else f'now {now}'}.",
+    )
+
+
+@app.command()
+def members(project: str, as_json: AsJson = False) -> None:
+    """List those with whom a project is shared."""
+    found = hub().call("GET", f"{path(project)}/members")
+    rows = [[each["user"], each["role"], "yes" if each["requests"] else "no"] for each in found]
+    output.show(found, as_json, table(["USER", "ROLE", "REQUESTS"], rows, "It is shared with nobody."))
+
+
+def gate_when_ready(round_id: int) -> dict[str, Any]:
+    """Queues the sittings that the gate lacks, and waits for them."""
+    if not (verdict := hub().call("GET", path := f"rounds/{round_id}/gate"))["sitting"]:
+        verdict = hub().call("POST", path)
+    with progress_bar() as update:
+        while verdict["pending"]:
+            update("Waiting for a sitting that the gate needs")
+            time.sleep(POLL_SECONDS)
+            verdict = patient(hub()).call("GET", path)
+    return verdict
 
 
 def promote(
@@ -116,11 +157,8 @@ def promote(
         verdict = hub().call("POST", f"rounds/{id}/request", json={"reason": reason})
         output.show(verdict, as_json, f"Round {id} is in the staff's queue.\n{describe_verdict(verdict)}")
         return
-    if follow and hub().call("POST", f"rounds/{id}/gate")["pending"]:
-        with progress_bar() as update:
-            while hub().call("GET", f"rounds/{id}/gate")["pending"]:
-                update("Waiting for a sitting that the gate needs")
-                time.sleep(POLL_SECONDS)
+    if follow:
+        gate_when_ready(id)
     decision = {"reason": reason if override is None else override, "override": override is not None}
     promotion = hub().call("POST", f"rounds/{id}/promote", json=decision)
     output.show(promotion, as_json, f"{describe_verdict(promotion['evidence'])}\nRound {id} is live.")

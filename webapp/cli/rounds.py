@@ -1,19 +1,21 @@
 """`roundhouse rounds`."""
 
 import time
-from pathlib import Path
+import tomllib
 from typing import Annotated
 
 import typer
 
 from nodeagent.protocol import units
+from nodeagent.protocol.errors import Refusal
 from webapp.cli import exports, output
 from webapp.cli.exports import Kind
-from webapp.cli.output import AsJson, Follow, Id, progress_bar, safe, table
+from webapp.cli.output import AfterOutput, AsJson, Follow, Id, Target, progress_bar, safe, table
 from webapp.cli.progress import POLL_SECONDS, UNFINISHED, conclude_round
+from webapp.cli.projects import describe_verdict, gate_when_ready
 from webapp.cli.session import everything, hub, patient
 
-app = typer.Typer(help="Watch, stop, resume and download rounds.", no_args_is_help=True)
+app = typer.Typer(help="Watch, stop, resume, compare and download rounds.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -22,7 +24,7 @@ def list_rounds(project: Annotated[str, typer.Argument()] = "", as_json: AsJson 
     rounds = everything("rounds", project=project)
     rows = [
         [
-            r["id"],
+            f"{r['id']} {r['name']}".strip(),
             r["project"],
             r["student"],
             r["state"],
@@ -128,7 +130,7 @@ def download(
         typer.Option(case_sensitive=False, help="peft is a .tar.gz of a folder; gguf is the adapter alone."),
     ] = Kind.peft,
     quant: exports.QuantOption = None,
-    target: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or a folder.")] = None,
+    target: Target = None,
     as_json: AsJson = False,
 ) -> None:
     """Download a round's adapter or an export, which is made first if need be."""
@@ -139,3 +141,84 @@ def download(
         saved = exports.save(id, kind, made.get("quant"), target)
     partial = " The adapter is partial: its round has not finished." if saved.get("partial") else ""
     output.show(saved, as_json, f"Saved {saved['path']} ({units.size(saved['size'])}).{partial}")
+
+
+@app.command("name")
+def name_round(
+    id: Id,
+    name: Annotated[str | None, typer.Argument(show_default=False)] = None,
+    notes: Annotated[
+        str | None, typer.Option(help="They replace those that it has.", show_default=False)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a round a name or notes."""
+    given = {field: value for field, value in (("name", name), ("notes", notes)) if value is not None}
+    conclude_round(hub(), hub().call("PATCH", f"rounds/{id}", json=given), False, as_json)
+
+
+@app.command()
+def compare(ids: Annotated[list[int], typer.Argument(metavar="ID...")], as_json: AsJson = False) -> None:
+    """Show rounds side by side: scores, time, cost, and the settings that differ."""
+    found = hub().call("GET", "rounds/compare", params={"ids": ids})
+    rounds = found["rounds"]
+    guards = dict.fromkeys(name for each in rounds for name in each["guards"])
+    rows = [
+        *([name, *(each[name] for each in rounds)] for name in ("name", "state", "exam")),
+        ["score", *(units.score(each["score"], each["unit"]) for each in rounds)],
+        *([name, *(units.number(each["guards"].get(name), ".3f") for each in rounds)] for name in guards),
+        *([name, *(each[name] for each in rounds)] for name in ("verdict", "steps")),
+        ["time", *(units.duration(each["seconds"]) for each in rounds)],
+        ["cost", *(units.money(each["cost"]) for each in rounds)],
+        *([name, *(brief(each["settings"][name]) for each in rounds)] for name in found["differing"]),
+    ]
+    caution = "" if found["same_exam"] else "\nThey sat different exams, so their scores cannot be compared."
+    output.show(found, as_json, table(["ROUND", *(str(each["id"]) for each in rounds)], rows) + caution)
+
+
+def brief(value: object) -> str:
+    text = " ".join(str("" if value is None else value).split())
+    return text if len(text) <= 50 else f"{text[:49]}…"
+
+
+@app.command()
+def config(id: Id, as_json: AsJson = False) -> None:
+    """Print all that made a round, as TOML. `train --config` repeats it."""
+    text = hub().call("GET", f"rounds/{id}/config", timeout=600)["toml"]
+    # As escapes, which TOML reads back, and which cannot drive a terminal.
+    spelt = output.CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text.rstrip("\n"))
+    output.show(tomllib.loads(text), as_json, spelt)
+
+
+@app.command()
+def answers(
+    id: Id,
+    doubtful: Annotated[bool, typer.Option("--doubtful", help="Only where the label may be wrong.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print the rows of a round's sitting: prompt, references, answer, mark and confidence."""
+    if not (sitting := hub().call("GET", f"rounds/{id}")["sitting"]):
+        raise Refusal(f"Round {id} has sat no exam.")
+    found = hub().call("GET", f"sittings/{sitting}/answers", params={"doubtful": doubtful})
+    rows = [
+        [
+            row["line"],
+            row["id"],
+            units.number(row["mark"], ".2f"),
+            *map(brief, (row["prompt"], "".join(row["references"][:1]), row["answer"])),
+        ]
+        for row in found
+    ]
+    output.show(
+        found,
+        as_json,
+        table(["LINE", "ID", "MARK", "PROMPT", "REFERENCE", "ANSWER"], rows, "No row is like that."),
+    )
+
+
+@app.command()
+def gate(id: Id, as_json: AsJson = False) -> None:
+    """Exit with 0 only if the gate would pass the round now. It waits for any sitting that is missing."""
+    output.show(verdict := gate_when_ready(id), as_json, describe_verdict(verdict))
+    if not verdict["passed"]:
+        raise AfterOutput(f"The gate refuses round {id}.")

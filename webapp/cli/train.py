@@ -1,7 +1,6 @@
 """`roundhouse train` and `roundhouse trial`."""
 
 import uuid
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +20,7 @@ from webapp.cli.data import (
     SystemFile,
     chosen,
     read_system,
+    read_text,
 )
 from webapp.cli.output import AfterOutput, AsJson, Follow, note, show
 from webapp.cli.progress import conclude_round, describe_trial, follow_trial
@@ -48,7 +48,7 @@ MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] 
 ExamFile = Annotated[str, typer.Option("--exam", metavar="FILE", help="Rows that become the project's exam.")]
 ExamRows = Annotated[int | None, typer.Option(help="The exam's size; a conversation counts as one.")]
 Scorer = Annotated[
-    str, typer.Option(help="exact, json, tool_call, chrf, bits or judge. Picked from the data.")
+    str, typer.Option(help="exact, json, tool_call, number, chrf, bits or judge. Picked from the data.")
 ]
 
 
@@ -64,8 +64,11 @@ def bring_material(
     mapping: "Mapping",
     accept_skipped: bool,
     prompts: bool = False,
+    remembered: bool = True,
+    read_as: dict[str, dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
-    """Uploads the data and the exam, and returns the fields that name them."""
+    """Uploads the data and the exam, and returns the fields that name them. With `remembered`, the project's
+    usual columns serve where none are chosen. `read_as` has the mappings of a config, by the files' names."""
     if exam == datasets.REQUESTS and not Path(exam).is_file():
         raise Refusal("An exam of requests is drawn from those that came at random, so leave --exam out.")
     if more_data and not data:
@@ -73,13 +76,24 @@ def bring_material(
     sources = [*(data or []), *(more_data or [])]
     datasets.require_readable([*sources, *filter(None, [exam])])
     hub().call("GET", "me")  # a wrong address is refused at once; only then is the hub waited for
-    bring = partial(
-        datasets.bring, mapping=mapping.model_dump(), accept_skipped=accept_skipped, project=project
-    )
+
+    def bring(source: str, prompts: bool = False) -> int:
+        how: dict[str, Any] = {
+            "accept_skipped": accept_skipped,
+            "project": project,
+            "usual": None if remembered else {},
+        }
+        how["mapping"] = (read_as or {}).get(Path(source).name, {}) | mapping.model_dump(
+            exclude_defaults=True
+        )
+        if read_as:  # the file may have been renamed
+            how["usual"] = next(filter(None, read_as.values()), {})
+        return datasets.bring(patient(hub()), source, prompts, **how)
+
     return {
         "project": project,
-        "datasets": [bring(patient(hub()), source, prompts) for source in sources],
-        "exam": bring(patient(hub()), exam) if exam else None,
+        "datasets": [bring(each, prompts) for each in sources],
+        "exam": bring(exam) if exam else None,
     }
 
 
@@ -110,7 +124,9 @@ def train(
     system_file: SystemFile = None,
     no_system: Annotated[bool, typer.Option("--no-system", help="Drop the project's system prompt.")] = False,
     exam: ExamFile = "",
-    no_exam: Annotated[bool, typer.Option("--no-exam", help="Hold nothing out, and sit no exam.")] = False,
+    no_exam: Annotated[
+        bool, typer.Option("--no-exam", help="Take no rows for an exam, and sit none.")
+    ] = False,
     exam_rows: ExamRows = None,
     scorer: Scorer = "",
     judge: Judge = "",
@@ -126,11 +142,14 @@ def train(
     machine: Annotated[str, option("Run only on this machine.")] = "",
     gpu_memory: Annotated[int | None, option("Wait for a GPU with so many MiB free.")] = None,
     allow_cpu: Annotated[
-        bool, typer.Option("--allow-cpu", help="Go on on a CPU after a GPU is lost.")
+        bool, typer.Option("--allow-cpu", help="Continue on a CPU if its GPU is lost.")
     ] = False,
     gpus: Annotated[int | None, option("Train on so many GPUs of one machine; 1.")] = None,
     launch: Annotated[str, typer.Option(metavar="modal|kaggle[:GPU]", help="Start a machine there.")] = "",
     method: Annotated[str | None, option("lora, qlora, full or scratch; lora.")] = None,
+    objective: Annotated[str | None, option("sft, dpo, kto or reward; what the data is for.")] = None,
+    beta: Annotated[float | None, option("How close dpo and kto stay to where they start; 0.1.")] = None,
+    samples: Annotated[int | None, option("Answers sampled for each prompt, for a reward; 8.")] = None,
     precision: Annotated[str | None, option("bf16, fp16 or fp32; what suits the device.")] = None,
     thinking: Annotated[
         bool | None, option("Train on the rows' reasoning, and answer with it; off, or as --from's round.")
@@ -156,12 +175,16 @@ def train(
         float | None, option("Stop in time to cost no more, at your machines' and endpoints' prices.")
     ] = None,
     no_gguf: Annotated[bool, typer.Option("--no-gguf", help="Make no GGUF of the adapter.")] = False,
+    name: Annotated[str, option("A name, to tell it from other rounds.")] = "",
+    config: Annotated[
+        Path | None, option("Repeat what `rounds config` printed. Other flags outrank it.")
+    ] = None,
     key: Annotated[str, option("A retry with the same key returns the same round.")] = "",
     follow: Follow = False,
     as_json: AsJson = False,
 ) -> None:
     """Upload data and start a round. The project is created if it is new."""
-    if not data:
+    if not (data or config):
         raise Refusal("A round needs data: add --data FILE.")
     if parent not in ("", "live") and not parent.isdecimal():
         raise Refusal("--from takes a round's id, or live.")
@@ -175,6 +198,9 @@ def train(
         "max_length": max_length,
         "seed": seed,
         "method": method,
+        "objective": objective and objective.lower(),
+        "beta": beta,
+        "samples": samples,
         "precision": precision,
         "thinking": thinking,
         "validation_rows": validation_rows,
@@ -191,12 +217,26 @@ def train(
         "max_cost": max_cost,
         "margin": margin,
     }
-    new: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    new: dict[str, Any] = {field: value for field, value in options.items() if value is not None}
+    read_as = {}
+    if config:
+        from training.config import read
+
+        given = {field: value for field, value in new.items() if value is not False or field == "thinking"}
+        known = read(text := read_text(config, "the config", "--config"))
+        new, read_as = (
+            given | {"config": text},
+            {each.name: each.mapping for each in filter(None, [*known.datasets, known.exam])},
+        )
+    new["name"] = name
     new |= {"student": student_name(student), "revision": revision, "parent": parent or None}
     new |= {"system": system_prompt(system_file, no_system), "exam_rows": exam_rows, "scorer": scorer}
     mapping = chosen(prompt_column, answer_column, group_column, input_column, sheet, encoding, header_row)
+    remembered = new.get("objective") not in ("dpo", "kto")  # an answer column would make examples of pairs
     new |= teaching(teacher, instruction, choices, schema) | judging(judge, rubric)
-    new |= bring_material(project, data, more_data, exam, mapping, accept_skipped, prompts=bool(teacher))
+    new |= bring_material(
+        project, data, more_data, exam, mapping, accept_skipped, bool(teacher), remembered, read_as
+    )
     new["key"] = key or uuid.uuid4().hex  # with a key, the request is safe to repeat
     conclude_round(hub(), start("rounds", new), follow, as_json)
 
@@ -223,12 +263,14 @@ def trial(
     scorer: Scorer = "",
     judge: Judge = "",
     rubric: Rubric = None,
+    guard: Annotated[str, option("Sit this guard, and leave the project's exam as it is.")] = "",
     train_steps: Annotated[int | None, option("Also give each student a round of so many steps.")] = None,
     follow: Follow = False,
     as_json: AsJson = False,
 ) -> None:
     """Have several students sit the project's exam, and rank them."""
     new: dict[str, Any] = {"students": [student_name(name) for name in student], "train_steps": train_steps}
+    new["guard"] = guard
     new |= {"system": system_prompt(system_file, no_system), "exam_rows": exam_rows, "scorer": scorer}
     mapping = chosen(prompt_column, answer_column, group_column, input_column, sheet, encoding, header_row)
     new |= judging(judge, rubric) | bring_material(project, data, more_data, exam, mapping, accept_skipped)

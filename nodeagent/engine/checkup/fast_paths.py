@@ -12,15 +12,17 @@ from nodeagent.engine.checkup import workload
 from nodeagent.engine.decoding.fast import FastDecoder
 from nodeagent.engine.decoding.plain import PlainDecoder
 from nodeagent.engine.exams.exam import Sitter
-from nodeagent.engine.exams.sitting import Question, Sitting
+from nodeagent.engine.exams.questions import Question
+from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.job import Job
 from nodeagent.engine.losses import check
 from nodeagent.engine.losses.plain import token_losses
 from nodeagent.engine.models import fetching, layers, students
+from nodeagent.engine.objectives.formulas import Loss
 from nodeagent.engine.tokens import rendering
 from nodeagent.engine.tokens.examples import TokenSequence
 from nodeagent.engine.training.learner import Learner
-from nodeagent.engine.training.train import Training
+from nodeagent.engine.training.setup import Setup
 from nodeagent.protocol import families, units
 from nodeagent.protocol.checking import CheckSpec, Verdict
 from nodeagent.protocol.messages import Result
@@ -62,8 +64,8 @@ class Gradient(NamedTuple):
 def gradient(learner: Learner, sequences: list[TokenSequence], fast: bool) -> Gradient:
     """A step at a rate of zero, with its loss scale and its passes."""
     learner.fast, began = fast, time.monotonic()
-    loss, norm = learner.step(sequences, 0.0)
-    seconds = time.monotonic() - began
+    measures, norm = learner.step(Loss(sequences), 0.0)
+    loss, seconds = measures["loss"], time.monotonic() - began
     if not (math.isfinite(loss) and 0 < norm < math.inf):
         path = "fast" if fast else "padded"
         raise FloatingPointError(f"The {path} path's loss is {loss}, and its gradient's norm is {norm}.")
@@ -75,12 +77,12 @@ def gradient(learner: Learner, sequences: list[TokenSequence], fast: bool) -> Gr
 
 
 def gradients(job: Job, spec: CheckSpec) -> Result:
-    training = Training(job, workload.training(spec))
-    learner, model = training.learner, training.learner.model
+    setup = Setup(job, workload.training(spec))
+    learner, model = setup.learner, setup.learner.model
     if not learner.fast:
         return declined(model, f"The engine's reason: {check.objection(model)}.")
-    sequences = [each for row in range(workload.ROWS) for each in training.examples[row]]
-    learner.step(sequences, FIRST_RATE)  # until LoRA's B has left zero, its A has no gradient
+    sequences = setup.train.sequences(range(workload.ROWS))
+    learner.step(Loss(sequences), FIRST_RATE)  # until LoRA's B has left zero, its A has no gradient
     fast, allowed = gradient(learner, sequences, True), tolerance(model)
     plain = gradient(learner, sequences, False)
     losses = abs(fast.loss / plain.loss - 1)

@@ -82,9 +82,12 @@ class Row:
 
     def _choose(self, scores: Scores) -> int:
         how = self.sampling
-        is_greedy = not (how.temperature or how.frequency_penalty or how.presence_penalty)
+        penalised = how.frequency_penalty or how.presence_penalty
+        is_greedy = not (how.temperature or penalised)
         if is_greedy and (not self.guide or self.guide.allows(scores.best)):
             return scores.best
+        if how.temperature == how.top_p == 1 and not (self.guide or penalised):
+            return drawn(scores, self._chance)
         logits = scores.logits.cpu()
         return choose(self.guide.masked(logits) if self.guide else logits, self.ids, how, self._chance)
 
@@ -92,6 +95,17 @@ class Row:
     def _chance(self) -> torch.Generator:
         chance = torch.Generator()
         return chance.manual_seed(chance.seed() if self.sampling.seed is None else self.sampling.seed)
+
+
+def drawn(scores: Scores, chance: torch.Generator) -> int:
+    """By the model's own probabilities. The likeliest token is tried first, which seldom needs the others."""
+    left = torch.rand((), generator=chance, dtype=torch.float64).item() - math.exp(scores.best_chance)
+    if left < 0:
+        return scores.best
+    others = (scores.logits.cpu() - scores.norm).exp()
+    others[scores.best] = 0
+    token = int(torch.searchsorted(others.cumsum(0, dtype=torch.float64), left, right=True))
+    return token if token < len(others) else scores.best  # rounding has left the sum short of one
 
 
 def choose(logits: torch.Tensor, earlier: list[int], sampling: Sampling, chance: torch.Generator) -> int:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nodeagent.engine.exams.sitting import Question
+from nodeagent.engine.exams.questions import Question
 from nodeagent.engine.tokens.examples import common_length
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from nodeagent.engine import devices, memory, precision
@@ -16,10 +17,12 @@ from nodeagent.engine.decoding.passes import by_length
 from nodeagent.engine.decoding.plain import PlainDecoder
 from nodeagent.engine.decoding.rows import Row
 from nodeagent.engine.exams.batches import by_prefix
-from nodeagent.engine.exams.sitting import Question, Sitting
+from nodeagent.engine.exams.questions import Question
+from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.models import fetching, students
 from nodeagent.engine.tokens import rendering
+from nodeagent.engine.tokens.examples import common_length
 from nodeagent.protocol import adapter
 from nodeagent.protocol.messages import Result
 from nodeagent.protocol.specs import ADAPTER, Answer, ExamSpec
@@ -84,7 +87,7 @@ class Sitter:
         """The tokens that a row is likely to keep in the cache."""
         talkative = len(question.prompt) + self.sitting.room(question) // BYTES_IN_TOKEN
         own = max(len(question), talkative) if question.prompt else sum(map(len, question.reference))
-        return max(own - len(self._prefix_of[question.row].ids), 1)
+        return max(own - len(self._prefix_of[question.row].ids), 1) * (2 if question.rejected else 1)
 
     def answer(self, questions: list[Question]) -> list[Answer]:
         def compute() -> dict[int, list[Row]]:
@@ -102,6 +105,9 @@ class Sitter:
     def _read(self, questions: list[Question]) -> dict[int, list[Row]]:
         rows, decoder = {question.row: self._rows(question) for question in questions}, self.decoder
         shared, every = len(self._prefix_of[questions[0].row].ids), [r for own in rows.values() for r in own]
+        if any(question.rejected for question in questions):  # it may follow another prompt
+            first = np.array(every[0].prompt[:shared])
+            shared = min(common_length(first, np.array(row.prompt[:-1])) for row in every)
         fast = isinstance(decoder, FastDecoder)
         budget = decoder.budget if isinstance(decoder, FastDecoder) else sys.maxsize
         with attention.installed(self.model) if fast else nullcontext():
@@ -112,11 +118,9 @@ class Sitter:
 
     def _rows(self, question: Question) -> list[Row]:
         sitting, shape = self.sitting, self.sitting.spec.shape
-        rows = [
-            Row(each.ids[~each.trained].tolist(), 0, reference=each.ids[each.trained].tolist())
-            for each in question.reference
-        ]
-        for row in rows if question.prompt else ():
+        read = filter(None, [*question.reference, question.rejected])
+        rows = [Row(each.prompt, 0, reference=each.answer) for each in read]
+        for row in rows[:1] if question.prompt else ():
             row.room, row.ends = sitting.room(question), partial(sitting.is_over, question)
             if shape and not question.tools:
                 row.guide = self.grammars.guide([self.grammars.words(shape)], question.opened)
@@ -149,7 +153,7 @@ class Sitter:
         return True
 
     def _answer(self, question: Question, rows: list[Row]) -> Answer:
-        if not math.isfinite(nats := sum(row.nats for row in rows)):
+        if not math.isfinite(sum(row.nats for row in rows)):
             raise self._not_finite(question.row)
         answer = question.unanswered()
         if question.prompt:
@@ -157,8 +161,10 @@ class Sitter:
                 raise rows[0].refusal
             answer = self.sitting.cut(question, rows[0].ids)
             answer.confidence = confidence.of(rows[0], self.sitting.renderer) if answer.stopped else 0
+        if question.rejected:
+            answer.rejected_nats = rows[-1].nats
         if question.reference:
-            answer.nats = nats
+            answer.nats = sum(row.nats for row in rows[: len(question.reference)])
             answer.reference_tokens = sum(int(sequence.trained.sum()) for sequence in question.reference)
         return answer
 

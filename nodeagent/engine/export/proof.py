@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nodeagent.engine.exams.sitting import Question, Sitting
+from nodeagent.engine.exams.questions import Question
+from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.export import llama_cpp, settings
 from nodeagent.engine.export.llama_cpp import DeclinedError, Server
 from nodeagent.engine.export.writing import carry_on

@@ -6,11 +6,11 @@ token `j` exactly if `j <= i < ends[j]`.
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
-from nodeagent.engine.tokens.examples import TokenSequence
+from nodeagent.engine.tokens.examples import TokenSequence, common_length
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,6 @@ def arranged(sequences: list[TokenSequence]) -> tuple[list[int], list[np.ndarray
     return order, rows, [0, *(common_length(*pair) for pair in pairwise(rows))][: len(rows)]
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    most = min(len(one), len(other))
-    differing = np.flatnonzero(one[:most] != other[:most])
-    return int(differing[0]) if len(differing) else most
-
-
 def size(sequences: list[TokenSequence]) -> int:
     """How many tokens the tree has."""
     _, rows, shared = arranged(sequences)
@@ -66,25 +60,27 @@ def trunk(sequences: list[TokenSequence]) -> int:
     return min(arranged(sequences)[2][1:], default=0)
 
 
-def passes(sequences: list[TokenSequence], budget: int) -> list[list[TokenSequence]]:
+def passes(sequences: list[TokenSequence], budget: int, together: int = 1) -> list[list[TokenSequence]]:
     """The fewest trees of at most `budget` tokens besides the trunk, and of about one size. Counting the
     trunk would leave a long system prompt with a pass for each row. A longer row goes alone."""
-    cutter = Cutter(sequences)
+    cutter = Cutter(sequences, together)
     return cutter.into(len(cutter.starts(budget + trunk(sequences))))
 
 
-def shares(sequences: list[TokenSequence], ranks: int) -> list[list[TokenSequence]]:
+def shares(sequences: list[TokenSequence], ranks: int, together: int = 1) -> list[list[TokenSequence]]:
     """A part of about the same cost for each rank. The last ones may be empty."""
-    parts = Cutter(sequences).into(ranks)
+    parts = Cutter(sequences, together).into(ranks)
     return parts + [[] for _ in range(ranks - len(parts))]
 
 
 class Cutter:
-    """Cuts the sorted sequences into runs, which keeps together those that share the most."""
+    """Cuts the sorted sequences into runs, which keeps together those that share the most. Each `together`
+    that are given in a row, such as a pair, stay so."""
 
-    def __init__(self, sequences: list[TokenSequence]) -> None:
-        order, rows, self.shared = arranged(sequences)
-        self.sequences, self.lengths = [sequences[index] for index in order], list(map(len, rows))
+    def __init__(self, sequences: list[TokenSequence], together: int) -> None:
+        order, rows, self.shared = arranged(sequences[::together])
+        self.units = [sequences[index * together : (index + 1) * together] for index in order]
+        self.lengths = list(map(len, rows)) if together == 1 else list(map(size, self.units))
 
     def starts(self, limit: int) -> list[int]:
         starts, tokens = [], 0
@@ -97,4 +93,4 @@ class Cutter:
 
     def into(self, count: int) -> list[list[TokenSequence]]:
         limit = bisect_left(range(sum(self.lengths)), True, key=lambda each: len(self.starts(each)) <= count)
-        return [self.sequences[start:end] for start, end in pairwise([*self.starts(limit), None])]
+        return [list(chain(*self.units[start:end])) for start, end in pairwise([*self.starts(limit), None])]

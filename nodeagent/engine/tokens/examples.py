@@ -20,7 +20,17 @@ from nodeagent.protocol.rows import Example, ExamRow, Message, apart, is_trained
 
 PREVIEW_ROWS = 3
 PREVIEW_CHARACTERS = 6000
-COUNTS = ("rows", "shortened", "tokens", "trained_tokens", "longest", "dropped", "changed", "special")
+COUNTS = (
+    "rows",
+    "shortened",
+    "tokens",
+    "trained_tokens",
+    "longest",
+    "dropped",
+    "changed",
+    "special",
+    "left_out",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +45,14 @@ class TokenSequence:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.ids[~self.trained].tolist()
+
+    @property
+    def answer(self) -> list[int]:
+        return self.ids[self.trained].tolist()
 
 
 def common_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -55,6 +73,7 @@ class Encoder:
     system: str
     max_length: int
     vocabulary: int
+    last_only: bool = False  # an example is a row's last answer, and then its rejected one, if it has one
     rows: int = 0
     shortened: int = 0
     tokens: int = 0
@@ -63,6 +82,7 @@ class Encoder:
     dropped: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)  # rows, by what they lost on the way
     special: Counter[str] = field(default_factory=Counter)
+    left_out: list[int] = field(default_factory=list)  # with `last_only`, which rows were dropped
 
     def encode(
         self, rows: Iterable[Example], tick: Callable[[], None] = lambda: None
@@ -88,7 +108,12 @@ class Encoder:
                 return [[window] for window in parts]
             return self._drop("they have only one token")
         try:
-            sequences = self._conversation(with_system(row["messages"], self.system), row.get("tools"))
+            messages, tools = with_system(row["messages"], self.system), row.get("tools")
+            if self.last_only:
+                answers = [messages[-1], *filter(None, [row.get("rejected")])]
+                sequences = self._alternatives(messages[:-1], answers, tools)
+            else:
+                sequences = self._conversation(messages, tools)
         except TemplateError as error:
             return self._drop(f"the student's template refuses them ({error})")
         except fidelity.Unfit as reason:
@@ -99,6 +124,7 @@ class Encoder:
 
     def _drop(self, why: str) -> list[list[TokenSequence]]:
         self.dropped[why] += 1
+        self.left_out += [self.rows - 1] * self.last_only
         return []
 
     def counts(self) -> dict[str, Any]:
@@ -112,7 +138,8 @@ class Encoder:
         parts: dict[str, Any] = dict(row)
         messages = with_system(parts["messages"], self.system) if "messages" in parts else []
         texts = [parts.get("text", "")]
-        for reasoning, turn in map(apart, messages + parts.get("references", [])):
+        others = [*parts.get("references", []), *filter(None, [parts.get("rejected")])]
+        for reasoning, turn in map(apart, messages + others):
             texts += [reasoning, turn["content"], str(turn.get("tool_calls", ""))]
         if token := self.renderer.special_in("\n".join(texts)):
             self.special[token] += 1
@@ -152,6 +179,25 @@ class Encoder:
             self.shortened += not whole
             self.changed.update(changes)
         return sequences
+
+    def _alternatives(
+        self, messages: list[Message], answers: list[Message], tools: Tools
+    ) -> list[TokenSequence]:
+        """All follow the same prompt: as much of it as fits before the longest."""
+        dialect, found, changes, whole = self.renderer.dialect, [], dict[str, int](), True
+        for answer in answers:
+            written = dialect.written(messages, answer, tools)
+            changes |= dict.fromkeys(fidelity.of_prompt(dialect, written, messages, tools), 1)
+            changes |= dict.fromkeys(fidelity.of_answer(dialect, written, answer, tools), 1)
+            sequence, fits = self.fit(written, messages, answer, tools)
+            if not sequence:
+                return []
+            found.append(sequence)
+            whole &= fits
+        self.shortened += not whole
+        self.changed.update(changes)
+        prompt = min((each.prompt for each in found), key=len)
+        return [TokenSequence.of(prompt, each.answer) for each in found]
 
     def fit(
         self, written: Written, messages: list[Message], answer: Message, tools: Tools
@@ -195,7 +241,7 @@ class Encoder:
     def preview(self, examples: abc.Sequence[list[TokenSequence]]) -> Preview:
         picks = sorted({len(examples) * i // PREVIEW_ROWS for i in range(PREVIEW_ROWS)})
         return Preview(
-            samples=[self._spans(examples[pick][-1]) for pick in picks],
+            samples=[self._spans(examples[pick][0 if self.last_only else -1]) for pick in picks],
             rows=self.rows,
             shortened=self.shortened,
             dropped=self.dropped.total(),

@@ -59,7 +59,7 @@ def key(path: Path, encoder: Encoder) -> str:
     parts = [
         *map(digest, [path, *code]),
         *encoder.renderer.fingerprint(),
-        *(encoder.system, encoder.max_length, encoder.vocabulary),
+        *(encoder.system, encoder.max_length, encoder.vocabulary, encoder.last_only),
         *(tokenizers.__version__, transformers.__version__),
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

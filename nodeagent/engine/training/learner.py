@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,13 @@ from nodeagent.engine import devices, memory, precision
 from nodeagent.engine.job import Job
 from nodeagent.engine.losses import check
 from nodeagent.engine.models import lora, methods
+from nodeagent.engine.objectives.formulas import Loss, Measures
 from nodeagent.engine.tokens.examples import TokenSequence
 from nodeagent.engine.training.passes import OnPass, Work
 from nodeagent.engine.training.ranks import Ranks
 from nodeagent.protocol import tensors as tensor_files
 from nodeagent.protocol.checkpoint import Progress, section
-from nodeagent.protocol.specs import Recipe
+from nodeagent.protocol.specs import WHOLE_MODEL, Recipe
 from nodeagent.protocol.tensors import Lazy, Stored
 
 SMALLEST_PASS = 256
@@ -35,6 +37,8 @@ class Learner:
         self.weights = methods.weights(model, recipe)
         self.optimiser = methods.optimiser(list(self.parameters.values()), recipe)
         self.best: Stored = {}
+        anchored = recipe.objective != "sft" and recipe.method not in WHOLE_MODEL
+        self.first = {name: each.detach().clone() for name, each in self.parameters.items() if anchored}
         self.smallest_pass = SMALLEST_PASS
         model.overflowed = progress.overflowed = progress.overflowed or getattr(model, "overflowed", False)
         if progress.overflowed and self.in_fp16:
@@ -47,7 +51,7 @@ class Learner:
         if objection:
             self.job.log(f"Training in padded batches, which is slower, because {objection}.")
 
-    def _widens(self, found: float) -> bool:
+    def widens(self, found: float) -> bool:
         """Whether this number has the round give up fp16."""
         if math.isfinite(found) or not precision.may_widen(self.model, self.recipe.precision):
             return False
@@ -61,27 +65,27 @@ class Learner:
     def in_fp16(self) -> bool:
         return precision.of(self.model) == torch.float16
 
-    def step(
-        self, sequences: list[TokenSequence], lr: float, on_pass: OnPass = lambda _: None
-    ) -> tuple[float, float]:
-        """Returns the loss and the gradient norm. If either is not finite, the weights stay as they were."""
-        loss, norm, scale = self._gradient(sequences, on_pass)
-        if self._widens(loss + norm):
-            loss, norm, scale = self._gradient(sequences, on_pass)
-        if math.isfinite(loss + norm):
+    def step(self, loss: Loss, lr: float, on_pass: OnPass = lambda _: None) -> tuple[Measures, float]:
+        """Also returns the gradient's norm. If that or the loss is not finite, no weight moves."""
+        if not loss.sequences:
+            return loss.measures(np.zeros(0)), 0.0
+        found, norm, scale = self._gradient(loss, on_pass)
+        if self.widens(found["loss"] + norm):
+            found, norm, scale = self._gradient(loss, on_pass)
+        if math.isfinite(found["loss"] + norm):
             if (factor := min(1.0, 1 / (norm + 1e-6)) / scale) != 1:  # clips the norm at one
                 torch._foreach_mul_(self._gradients(), factor)
             for group in self.optimiser.param_groups:
                 group["lr"] = lr
             self.optimiser.step()
             self.ranks.spread()
-        return loss, norm
+        return found, norm
 
-    def _gradient(self, sequences: list[TokenSequence], on_pass: OnPass) -> tuple[float, float, float]:
+    def _gradient(self, objective: Loss, on_pass: OnPass) -> tuple[Measures, float, float]:
         """fp16 finds its loss scale by overflowing. Skipping those steps would leave their examples out."""
         scales = precision.scales(self.progress.scaler) if self.in_fp16 else [1.0]
         for scale in scales:
-            loss = self._mean_loss(sequences, scale, on_pass)
+            loss = (found := objective.measures(self._run(objective, scale, on_pass)))["loss"]
             norm = torch.nn.utils.get_total_norm(self._gradients()).item() / scale
             if math.isfinite(loss + norm) and self.in_fp16:
                 self.progress.scaler = precision.after_success(self.progress.scaler, scale)
@@ -92,26 +96,36 @@ class Learner:
                     )
             if math.isfinite(norm) or not math.isfinite(loss):
                 break
-        return loss, norm, scale
+        return found, norm, scale
 
     def _gradients(self) -> list[torch.Tensor]:
         return [p.grad for p in self.parameters.values() if p.grad is not None]
 
-    def measure(self, sequences: list[TokenSequence]) -> float:
-        loss = self._mean_loss(sequences, None, lambda _: None)
-        return self.measure(sequences) if self._widens(loss) else loss
+    def nats(self, sequences: list[TokenSequence]) -> np.ndarray:
+        found = self._run(Loss(sequences), None, lambda _: None)
+        return self.nats(sequences) if self.widens(found.sum()) else found
 
-    def _mean_loss(self, sequences: list[TokenSequence], scale: float | None, on_pass: OnPass) -> float:
-        # Dividing by the tokens of the whole step makes its passes, on all ranks, add up to one large batch.
-        tokens = sum(int(sequence.trained.sum()) for sequence in sequences)
-        weight, progress = scale and scale / tokens, self.progress
+    def measure(self, loss: Loss) -> float:
+        return float(loss.measures(self.nats(loss.sequences))["loss"])
 
-        def compute() -> float:
-            dtype = precision.of(self.model)
-            work = Work(sequences, weight, progress.pass_tokens, progress.recompute, self.fast, dtype)
-            return self.ranks.run(work, on_pass)
+    def _run(self, loss: Loss, scale: float | None, on_pass: OnPass) -> np.ndarray:
+        def compute() -> np.ndarray:
+            how = self.progress.pass_tokens, self.progress.recompute, self.fast, precision.of(self.model)
+            return self.ranks.run(Work(loss, loss.sequences, scale, *how), on_pass)
 
-        return memory.retrying(compute, self.economise, OUT_OF_MEMORY) / tokens
+        return memory.retrying(compute, self.economise, OUT_OF_MEMORY)
+
+    @contextmanager
+    def as_it_began(self) -> Iterator[None]:
+        """With the adapter's first weights, which make the model the round's reference."""
+        self._swap()
+        yield
+        self._swap()
+
+    def _swap(self) -> None:
+        for name, first in self.first.items():
+            self.first[name], self.parameters[name].data = self.parameters[name].data, first
+        self.ranks.spread()
 
     def economise(self) -> bool:
         """Trades speed for memory, with the same mathematics. False when nothing is left to trade."""

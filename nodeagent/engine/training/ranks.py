@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -83,16 +84,16 @@ class Ranks:
             self.job.log(f"Training on {self.job.task.device}, {', '.join(self.job.task.more_devices)}.")
             self.spread()
 
-    def run(self, work: passes.Work, on_pass: passes.OnPass) -> float:
+    def run(self, work: passes.Work, on_pass: passes.OnPass) -> np.ndarray:
         """Like `passes.run`, but shared out."""
-        own, *others = prefix_tree.shares(work.sequences, 1 + len(self.followers))
+        own, *others = prefix_tree.shares(work.sequences, 1 + len(self.followers), work.loss.together)
         for follower, share in zip(self.followers, others, strict=True):
             send(follower, replace(work, sequences=share))
         try:
             total = passes.run(self.job, self.model, replace(work, sequences=own), on_pass)
         finally:
             totals = self._answers()
-        if work.weight is not None:
+        if work.scale is not None:
             self._together(SUM)
         return total + sum(totals)
 

@@ -4,7 +4,7 @@ import math
 
 from nodeagent.engine.training import plan
 from nodeagent.protocol.checkpoint import Progress
-from nodeagent.protocol.specs import Recipe
+from nodeagent.protocol.specs import DEFAULT_EPOCHS, Recipe
 
 MOST_WARM_UP = 20
 HELD = 50  # steps at the peak. Held for longer, its noise hides from validation that the model still learns
@@ -49,7 +49,7 @@ class UntilFlat(Cosine):
 
     def rate(self, step: int) -> float:
         progress = self.progress
-        share = min(1, step / min(MOST_WARM_UP, math.ceil(0.05 * plan.DEFAULT_EPOCHS * self.epoch)))
+        share = min(1, step / min(MOST_WARM_UP, math.ceil(0.05 * DEFAULT_EPOCHS * self.epoch)))
         share *= min(1, math.sqrt(HELD / step))
         if progress.decay_from is not None:
             share *= (progress.steps + 1 - step) / (progress.steps + 1 - progress.decay_from)

@@ -16,7 +16,7 @@ from nodeagent.engine.decoding import fast as fast_decoding
 from nodeagent.engine.decoding.attention import Cache
 from nodeagent.engine.job import Job
 from nodeagent.engine.losses import fast, lean, prefix_tree
-from nodeagent.engine.training import train
+from nodeagent.engine.training import setup
 from nodeagent.engine.training.learner import Learner
 from nodeagent.protocol.checking import CheckSpec, Findings
 from nodeagent.protocol.specs import Student
@@ -137,7 +137,7 @@ def rounds_otherwise(monkeypatch):
 
 
 def starts_again(monkeypatch):
-    monkeypatch.setattr(train, "newest_checkpoint", lambda job: (None, {}))
+    monkeypatch.setattr(setup, "newest_checkpoint", lambda job: (None, {}))
 
 
 @pytest.mark.parametrize("fault", [forgets_its_optimiser, rounds_otherwise, starts_again])

@@ -6,12 +6,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from nodeagent.protocol import adapter, checkpoint
+from nodeagent.protocol.scorers import SCORERS
 from nodeagent.protocol.specs import ADAPTER
 from tests.nodeagent.engine.jobs import SUMS, question, stop_at, turns
 from tests.nodeagent.engine.test_chat import Chat
 from tests.support import templates
 from tests.support.tiny import CHATML, make_student
-from training.scoring.scorers import SCORERS
 
 TOOLS = [{"type": "function", "function": {"name": "at", "description": "?", "parameters": {}}}]
 FUNCTION = {"name": "at", "arguments": {"p": "X"}}

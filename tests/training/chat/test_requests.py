@@ -9,6 +9,7 @@ from django.utils import timezone
 from machines import chores
 from tests.support.chat_service import completion
 from tests.support.chatting import item, promoted, trained
+from training.datasets import editing, lifecycle, objectives
 from training.models import Dataset, KeptRequest, Serving
 from training.requests import finding, keeping
 from training.requests.masking import masked
@@ -20,7 +21,7 @@ SECRET = "sk-" + "a1" * 20
 def answers(dataset):
     return {
         row["messages"][-2]["content"]: (row["messages"][-1]["content"], row.get("by"))
-        for row in dataset.rows()
+        for row in objectives.taken(dataset.rows(), "sft")
     }
 
 
@@ -194,3 +195,36 @@ def test_requests_are_reviewed_one_after_another(owner, project):
     assert owner.browser.post(middle, {"verdict": "correct", "correction": "a\r\nb"})["Location"] == oldest
     assert owner.browser.post(oldest, {"verdict": "bad"})["Location"].endswith("/requests/?show=review")
     assert answers(project.dataset()) == {item(2): ("blue", None), item(1): ("a\nb", None)}
+
+
+def test_corrections_become_pairs_and_thumbs_ratings(owner, project):
+    given = [{"correction": "teal"}, {"good": True}, {"good": False}, {}]
+    for number, feedback in enumerate(given):
+        asked = project.ask(item(number))
+        assert not feedback or project.feedback(asked, owner.token, **feedback).status_code == 200
+    rows = list((dataset := project.dataset()).rows())
+    assert [(row.get("good"), "rejected" in row) for row in rows] == [
+        (None, True),
+        (True, False),
+        (False, False),
+        (None, False),
+    ]
+    assert (rows[0]["messages"][-1]["content"], rows[0]["rejected"]["content"]) == ("teal", "red")
+    again = owner.dataset(b"".join(owner.request("GET", f"datasets/{dataset.pk}/download")), "again.jsonl")
+    assert lifecycle.digest_of(Dataset.objects.get(pk=again["id"])) == lifecycle.digest_of(dataset)
+    sizes = {
+        name: owner.train(datasets=[dataset.pk], no_exam=True, **how).split["train"]
+        for name, how in {"usual": {}, "dpo": {"objective": "dpo"}, "kto": {"objective": "kto"}}.items()
+    }
+    assert sizes == {"usual": 3, "dpo": 1, "kto": 3}
+
+
+def test_edits_of_a_dataset_of_requests_last_into_the_next(owner, project):
+    project.fill(4)
+    first = project.dataset()
+    editing.draft(owner.user, first, 0, lambda _: None)
+    editing.draft(owner.user, first, 1, lambda row: editing.rewritten(row, [item(1), "teal"]))
+    editing.save(owner.user, first)
+    project.fill(1, start=4)
+    found = answers(project.dataset())
+    assert list(found) == [item(n) for n in (1, 2, 3, 4)] and found[item(1)] == ("teal", None)

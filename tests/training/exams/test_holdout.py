@@ -9,11 +9,11 @@ from django.core.files.storage import default_storage
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from nodeagent.protocol import scorers
 from nodeagent.protocol.rows import is_trained
 from nodeagent.protocol.specs import TRAIN_ROWS, VALIDATION_ROWS
 from tests.support.people import STUDENT, colours_csv
 from training.models import Dataset, Project
-from training.scoring import scorers
 
 PROJECT = "projects/owner/colours"
 

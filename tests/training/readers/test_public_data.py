@@ -57,10 +57,10 @@ def test_alpaca(read, shared_data):
     assert read(path).pairs == [(joined(r["instruction"], r["input"]), r["output"]) for r in loaded(path)]
 
 
-def test_preference_pairs_are_refused_until_the_better_answer_is_chosen(read, shared_data):
+def test_preference_pairs_are_examples_once_the_better_answer_is_chosen(read, shared_data):
     path = shared_data / "formats/llms-from-scratch/instruction-data-with-preference.json"
-    with pytest.raises(UnclearShape, match="preference pairs"):
-        read(path)
+    differing = [each["rejected"] for each in loaded(path) if each["rejected"] != each["chosen"]]
+    assert [row["rejected"]["content"] for row in read(path).rows] == differing
     imported = read(path, prompt_column="instruction", answer_column="chosen")
     assert imported.pairs == [(joined(r["instruction"], r["input"]), r["chosen"]) for r in loaded(path)]
 

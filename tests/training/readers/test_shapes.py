@@ -175,10 +175,7 @@ def test_an_option_of_a_quiz_is_not_taken_for_the_answer(read):
 @pytest.mark.parametrize(
     ("row", "what"),
     [
-        ({"prompt": "hi", "chosen": "yo", "rejected": "no"}, "preference pairs"),
-        ({**CHAT, "chosen": [HI, YO], "rejected": [HI, YO]}, "preference pairs"),
-        ({"input": CHAT, "preferred_output": [YO], "non_preferred_output": [YO]}, "preference pairs"),
-        ({"prompt": "hi", "completion": "yo", "label": False}, "rated"),
+        ({"prompt": "hi", "response_a": "yo", "response_b": "no", "winner": "a"}, "preference pairs"),
         ({"image": "cat.png", "text": "A cat"}, "images"),
         ({**CHAT, "images": ["cat.png"]}, "image"),
     ],
@@ -186,6 +183,19 @@ def test_an_option_of_a_quiz_is_not_taken_for_the_answer(read):
 def test_data_for_other_training_is_never_taken_for_answers(read, row, what):
     with pytest.raises(Refusal, match=what):
         read([row])
+    test_a_stray_preference_is_never_taken_for_an_answer(read, row, what)
+
+
+@pytest.mark.parametrize(
+    ("row", "what"),
+    [
+        ({"prompt": "hi", "chosen": "yo", "rejected": "no"}, "preference pairs"),
+        ({**CHAT, "chosen": [HI, YO], "rejected": [HI, YO]}, "preference pairs"),
+        ({"input": CHAT, "preferred_output": [YO], "non_preferred_output": [YO]}, "preference pairs"),
+        ({"prompt": "hi", "completion": "yo", "label": False}, "rated"),
+    ],
+)
+def test_a_stray_preference_is_never_taken_for_an_answer(read, row, what):
     assert read([CHAT] * 30 + [row]).lines_left_out(what) == [31]
     assert read([row] + [CHAT] * 30).lines_left_out(what) == [1]
 
@@ -223,10 +233,9 @@ def test_answers_rated_bad_stay_out_when_columns_are_chosen(read):
         ("thumbs_down", "FALSE", "TRUE"),
     ],
 )
-def test_answers_voted_down_are_never_trained(read, column, good, bad):
+def test_answers_voted_down_are_never_examples(read, column, good, bad):
     text = f"prompt,completion,{column}\na,b,Not sure\nc,d,{good}\ne,f,{bad}\ng,h,\n"
-    with pytest.raises(Refusal, match="rated answers"):
-        read(text, "rows.csv")
+    assert [row.get("good") for row in read(text, "rows.csv").rows] == [None, True, False, None]
     imported = read(text, "rows.csv", prompt_column="prompt", answer_column="completion")
     assert imported.left_out == {"the answer is rated as bad": [4]}
     assert f'whatever their rating in "{column}" (line 2)' in imported.notes

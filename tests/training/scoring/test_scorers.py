@@ -3,9 +3,8 @@ import math
 
 import pytest
 
+from nodeagent.protocol import scorers
 from nodeagent.protocol.specs import Answer
-from training.exams import versions
-from training.scoring import scorers
 from training.scoring.figures import figures, marks
 
 
@@ -92,8 +91,8 @@ def test_the_scorer_is_picked_from_the_references(rows, scorer):
 
 
 def test_the_answer_limit_cuts_off_no_reference():
-    assert versions.answer_limit([row("no"), row("yes", "é" * 500)]) > 1000
-    assert versions.answer_limit([{"text": "raw"}]) == 0
+    assert scorers.answer_limit([row("no"), row("yes", "é" * 500)], "exact") > 1000
+    assert scorers.answer_limit([{"text": "raw"}], "bits") == 0
 
 
 def test_one_answer_everywhere_shows_as_no_better_than_the_commonest():
@@ -130,3 +129,22 @@ def test_never_calling_a_tool_is_the_score_to_beat():
 def test_what_was_not_measured_is_unknown():
     found = sat([{"text": "raw", "group": "a"}], [""], "bits")
     assert (found.score, found.low, found.bits_per_byte, found.cut_off) == (None, None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "mark"),
+    [
+        ("So she has 1,200 apples.", "6 * 200 = 1200\n#### 1200", 1),
+        ("It is \\boxed{0.50}, as step 3 shows", "1/2", 1),
+        ("\\boxed{\\frac{1}{4}}", ".25", 1),
+        ("A loss: -$5", "#### -5", 1),
+        ("10-5", "5", 1),
+        ("5", "-5", 0),
+        ("12 or 13", "12", 0),
+        ("1/0", "1", 0),
+        ("9" * 5000, "9", 0),
+        ("none", "None.", 1),
+    ],
+)
+def test_the_final_number_counts_however_it_is_written(answer, reference, mark):
+    assert scorers.number(answer, reference) == mark

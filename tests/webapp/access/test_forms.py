@@ -12,6 +12,7 @@ from django.test import Client
 from django.urls import resolve
 
 from machines import chores
+from machines.launchers import credentials
 from tests.support.filled import MARKUP, PROJECT, fill
 from tests.support.forms import presses
 from tests.support.people import STUDENT
@@ -38,6 +39,8 @@ TYPED = {
     "address": "tgram://",
     "judge": STUDENT,
     "correction": "red",
+    "user": "staff",
+    "repository": "acme/y",
 }
 TYPED_AT = {
     "/sign-in/": {"username": "owner"},
@@ -60,6 +63,8 @@ def everything():
 def faults_of(press, cookies):
     """Each press has the cookies that the page had, as when the first answer never reached the browser."""
     typed = {name: TYPED[name] for name in press.fields & TYPED.keys()} | TYPED_AT.get(press.action, {})
+    if press.action.endswith("/exams/"):
+        typed["guard"] = "newer"
     if press.action.endswith("/label/"):
         typed["teacher"] = STUDENT
     if "/requests/change/" in press.action:
@@ -144,6 +149,7 @@ def test_every_form_acts_once_and_says_so(hub_db, monkeypatch, request):
     AllowedService.objects.bulk_create(
         AllowedService(address=each) for each in ("slack://", "http://127.0.0.1:1")
     )
+    credentials.store(owner.user.pk, "huggingface", {"token": "hf_x"})
     monkeypatch.setattr(endpoints, "greet", mock.AsyncMock())
     Destination.objects.all().delete()
     ids["notifications"] = destinations.add(owner.user, url="slack://T0/B0/YYYY", name="").pk

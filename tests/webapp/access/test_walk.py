@@ -1,4 +1,4 @@
-"""Visits every page, API route and socket as anonymous, a machine, another owner, the owner and staff."""
+"""Visits every page, route and socket as anonymous, a machine, an outsider, members, the owner and staff."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from django.urls import reverse
 
 from nodeagent.protocol.messages import ATTEMPT_HEADER
 from tests.support.filled import ENDPOINT, PRIVATE, PROJECT, SECRET, TAG, fill
+from tests.support.people import Person
 from tests.support.routes import address, routes, undone
 from tests.support.sockets import PATIENCE, socket
 from tests.webapp.access import rules
@@ -67,11 +68,12 @@ def methods(staff, path):
 
 
 def walk_routes(visitors, ids):
-    for route, rule in rules.ROUTES.items():
-        path = (rules.ADDRESSES.get(route) or address(route, ids)) + rules.QUERY
+    for route in rules.ROUTES:
+        path = (rules.ADDRESSES.get(route) or address(route, ids)) + rules.QUERY.format(**ids)
+        body = {name: ids.get(str(value), value) for name, value in rules.BODIES.get(route, {}).items()}
         for method in methods(visitors["staff"], path):
-            for name, wanted in rules.METHODS.get((method, route), rule).items():
-                response = visitors[name].visit(method, path, rules.BODIES.get(route))
+            for name, wanted in rules.rule_for(method, route).items():
+                response = visitors[name].visit(method, path, body)
                 if problem := fault(response, wanted, name):
                     yield f"{method} {route} as {name}: {problem}"
 
@@ -136,6 +138,9 @@ def test_every_route_has_a_rule():
 def test_every_visitor_meets_the_rule(walk, owner, outsider, staff):
     ids, box = fill(owner, staff)
     people = {"outsider": outsider, "owner": owner, "staff": staff}
+    for role in ("viewer", "editor"):
+        people[role], sharing = Person(role), {"user": role, "role": role, "requests": role == "editor"}
+        owner.api("PUT", f"projects/owner/{PROJECT}/members", sharing)
     visitors = {name: Visitor(person.token, person.browser) for name, person in people.items()}
     visitors |= {"anonymous": Visitor(), "machine": Visitor(box.token, attempt=box.attempt)}
     problems = list(walk(visitors, ids | {"secret": "wrong"}))

@@ -6,7 +6,7 @@ from django.test import Client
 
 from machines.fleet import joining
 from machines.web import page_socket
-from tests.support.sockets import PATIENCE, closing, socket
+from tests.support.sockets import PATIENCE, closed_by, socket
 from tests.support.stand_in import StandIn
 from webapp.accounts.models import User
 
@@ -16,15 +16,6 @@ pytestmark = pytest.mark.usefixtures("no_timer")
 @pytest.fixture
 def no_timer(monkeypatch):
     monkeypatch.setattr(page_socket, "RECHECK_SECONDS", 3600)
-
-
-@async_to_sync
-async def closed_by(event, *arguments, **how):
-    communicator = socket(*arguments, **how)
-    assert (await communicator.connect(PATIENCE))[0]
-    assert await communicator.receive_nothing()
-    await sync_to_async(event)()
-    return await closing(communicator)
 
 
 def save(user, **fields):

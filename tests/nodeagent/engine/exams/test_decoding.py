@@ -9,7 +9,7 @@ from nodeagent.engine import devices
 from nodeagent.engine.decoding import attention
 from nodeagent.engine.decoding.passes import Feed, passes
 from nodeagent.engine.exams.batches import best_run, by_prefix
-from nodeagent.engine.exams.sitting import Question
+from nodeagent.engine.exams.questions import Question
 from nodeagent.engine.models import students
 from nodeagent.engine.tokens.examples import TokenSequence
 from nodeagent.engine.tokens.rendering import Renderer

@@ -12,10 +12,11 @@ from nodeagent.engine import devices, precision
 from nodeagent.engine.losses import fast
 from nodeagent.engine.losses.plain import token_losses
 from nodeagent.engine.models import students
+from nodeagent.engine.objectives.formulas import Loss
 from nodeagent.engine.tokens.examples import TokenSequence
 from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.engine.training import learner, plan
-from nodeagent.engine.training.train import Training
+from nodeagent.engine.training.setup import Setup
 from nodeagent.protocol import checkpoint
 from nodeagent.protocol.checkpoint import section
 from tests.nodeagent.engine.jobs import DEVICE, SUMS, chat, load, question, stop_at
@@ -65,16 +66,16 @@ def test_weights_ruined_by_the_last_step_are_never_done(jobs, monkeypatch):
 @pytest.mark.parametrize("kind", ["fp32", "fp16"])
 def test_a_bad_step_leaves_weights_optimiser_and_scale_alone(jobs, monkeypatch, kind):
     job = jobs.training(precision=kind)
-    training = Training(job, job.task.spec)
-    training.learner.step(training.examples[0], 0.01)
+    training = Setup(job, job.task.spec)
+    training.learner.step(Loss(training.train.examples[0]), 0.01)
     before = checkpoint.dump(training.header, training.learner.tensors())
     spoil(monkeypatch, math.nan)
-    assert math.isnan(training.learner.step(training.examples[1], 0.01)[0])
+    assert math.isnan(training.learner.step(Loss(training.train.examples[1]), 0.01)[0]["loss"])
     assert checkpoint.dump(training.header, training.learner.tensors()) == before
 
 
 def test_a_short_round_that_skipped_every_step_is_never_done(jobs, monkeypatch):
-    monkeypatch.setattr(learner.Learner, "step", lambda *_: (1.0, math.inf))
+    monkeypatch.setattr(learner.Learner, "step", lambda *_: ({"loss": 1.0}, math.inf))
     assert jobs.train(validation=SUMS[:1], max_steps=2).ending == ("failed", "non_finite")
 
 

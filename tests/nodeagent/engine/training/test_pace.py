@@ -1,7 +1,7 @@
 import pytest
 
 from nodeagent.engine import job
-from nodeagent.engine.training import learner, train
+from nodeagent.engine.training import learner, reporting
 from nodeagent.engine.training.pace import Forecast, Pace
 from tests.nodeagent.engine.jobs import SUMS, stop_at
 
@@ -25,7 +25,7 @@ def clock(monkeypatch):
         return step(*args)
 
     monkeypatch.setattr(learner.Learner, "step", slow)
-    monkeypatch.setattr(train, "time", clock)
+    monkeypatch.setattr(reporting, "time", clock)
     monkeypatch.setattr(job, "time", clock)
     return clock
 

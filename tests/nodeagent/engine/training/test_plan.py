@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodeagent.engine.decoding.passes import by_length
 from nodeagent.engine.training import plan
 from nodeagent.protocol.specs import Recipe
 
@@ -36,7 +37,7 @@ def test_the_order_is_the_same_on_every_machine_and_differs_by_seed_and_epoch():
     ],
 )
 def test_epochs_and_maximum_steps_decide_the_length(options, steps):
-    assert plan.total_steps(99, Recipe(batch_size=2, **options)) == steps
+    assert Recipe(batch_size=2, **options).steps(99) == steps
 
 
 def test_the_rate_warms_up_and_falls_to_a_tenth():
@@ -49,7 +50,7 @@ def test_the_rate_warms_up_and_falls_to_a_tenth():
 
 @given(st.lists(st.integers(1, 50)), st.integers(0, 200))
 def test_passes_hold_everything_once_within_the_budget(lengths, budget):
-    groups = plan.passes(lengths, int, budget)
+    groups = by_length(lengths, int, budget)
     assert sorted(length for group in groups for length in group) == sorted(lengths)
     assert all(len(group) == 1 or len(group) * max(group) <= budget for group in groups)
 

@@ -9,7 +9,7 @@ import torch
 
 from nodeagent.engine.losses import prefix_tree
 from nodeagent.engine.training import ranks
-from nodeagent.engine.training.train import Training
+from nodeagent.engine.training.setup import Setup
 from nodeagent.protocol.errors import Refusal
 from tests.nodeagent.engine.jobs import SUMS, Jobs, stop_at
 
@@ -65,11 +65,11 @@ def test_a_refusal_on_the_first_rank_ends_the_others(jobs):
 
 def test_a_rank_that_is_short_of_memory_has_all_of_them_try_again_with_less(jobs):
     job, (ours, theirs) = jobs.training(), Pipe()
-    learner = Training(job, job.task.spec).learner
+    learner = Setup(job, job.task.spec).learner
     learner.ranks.followers.append(ranks.Follower("cpu", None, ours))
     for answer in (MemoryError, 0.0):
         theirs.send(answer)
-    learner.measure(jobs.sequences(SUMS))
+    learner.nats(jobs.sequences(SUMS))
     first, second = theirs.recv(), theirs.recv()
     assert (first.pass_tokens, second.pass_tokens) == (512, 256)
     assert ranks.attempt(torch.empty, 2**58) is MemoryError

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from safetensors.numpy import save
 
-from nodeagent.engine.training.train import pinned
+from nodeagent.engine.training.setup import pinned
 from nodeagent.protocol import checkpoint
 from nodeagent.protocol.specs import Student
 from tests.nodeagent.engine.jobs import SUMS, Jobs, chat, stop_at

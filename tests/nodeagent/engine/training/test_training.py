@@ -7,6 +7,7 @@ from peft import PeftModel
 from nodeagent.engine import memory
 from nodeagent.engine.models import lora
 from nodeagent.engine.training import learner, plan
+from nodeagent.engine.training.setup import Setup
 from nodeagent.engine.training.train import Training
 from nodeagent.protocol.specs import ADAPTER, Recipe
 from tests.nodeagent.engine.jobs import SUMS, chat, load, padded_batch, plain_losses, question
@@ -55,9 +56,9 @@ def test_a_students_dropout_is_off(jobs, student, family, config):
 def test_each_epoch_trains_on_every_example_once(jobs, monkeypatch):
     seen, step = [], learner.Learner.step
 
-    def recording(self, sequences, *others):
-        seen.extend(sequence.ids.tolist() for sequence in sequences)
-        return step(self, sequences, *others)
+    def recording(self, loss, *others):
+        seen.extend(sequence.ids.tolist() for sequence in loss.sequences)
+        return step(self, loss, *others)
 
     monkeypatch.setattr(learner.Learner, "step", recording)
     run = jobs.train(epochs=2, max_steps=None)
@@ -91,7 +92,7 @@ def test_validating_changes_nothing_in_training(jobs):
 def test_stock_peft_loads_the_adapter_and_gives_the_engines_logits(jobs, student, family):
     folder, ids = student(family), torch.arange(20)[None]
     job = jobs.training(student=folder)
-    training = Training(job, job.task.spec)
+    training = Training(Setup(job, job.task.spec))
     job.result = training.run()
     logits = PeftModel.from_pretrained(load(folder), job.peft_folder())(input_ids=ids).logits
     assert torch.equal(logits, training.learner.model(input_ids=ids).logits)
@@ -166,6 +167,6 @@ def test_a_round_with_nothing_to_learn_is_refused(jobs, rows, words):
 
 
 def test_the_rate_of_each_step_follows_the_schedule(jobs):
-    steps = plan.total_steps(len(SUMS), Recipe(batch_size=4))
+    steps = Recipe(batch_size=4).steps(len(SUMS))
     rates = [event.lr for event in jobs.train(max_steps=None).events("step")]
     assert rates == [plan.learning_rate(0.01, step, steps) for step in range(1, 10)]

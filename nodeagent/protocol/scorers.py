@@ -1,23 +1,32 @@
-"""How an answer is marked. Pure. An answer scores as well as it does against its closest reference."""
+"""How an answer is marked, in an exam and as a reward. Pure. An answer scores as well as it does against its
+closest reference."""
 
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache, cached_property
 from statistics import median
 from typing import Any
 
 from nodeagent.protocol import units
 from nodeagent.protocol.calls import BEGUN, Call, is_shallow, scan
-from nodeagent.protocol.rows import ExamRow, final_text, split_reasoning
+from nodeagent.protocol.rows import ExamRow, answer_text, final_text, split_reasoning
 from nodeagent.protocol.specs import Answer
-from training.unicode import compatible
+from nodeagent.protocol.unicode import compatible
 
 NO_CALL = "(no call)"
 JUDGE = "judge"  # its marks are asked for, so they cannot be worked out here
+PREFERENCE = "preference"
+REWARDS = ("exact", "json", "tool_call", "number")
+ROOM_TO_WORK_OUT = 1024  # bytes before a final number, even where the references are bare
+FINAL = re.compile(r"####|\\boxed\{")
+NUMBER = re.compile(
+    r"(?:(?<![\w)])([-−]))?[$€£]?(\d{1,3}(?:,\d{3})++(?!\d)|\d++|(?<![\w.])(?=\.\d))(\.\d++)?(?:/(\d++))?"
+)
 FENCE = re.compile(r"```\w*+(.*)```", re.DOTALL)
 MOST_FALSE_STARTS = 100  # each may read to the end of the text
 
@@ -60,10 +69,12 @@ class Scorer:
     compare: Comparison | None
     parses: Callable[[Said], bool] = lambda _said: True
     unit: str = ""  # where the score is not a share; less is then better
+    # Marks by probabilities, which only a student on a machine gives.
+    weigh: Callable[[ExamRow, Answer], float | None] | None = None
 
     def mark(self, row: ExamRow, answer: Answer) -> float | None:
         if not self.compare:
-            return bits_per_byte(row, answer)
+            return self.weigh(row, answer) if self.weigh else None
         said = Said.of(answer)
         return max(self.compare(said, Said(text)) for text in references(row))
 
@@ -134,6 +145,22 @@ def tool_call(answer: Said, reference: Said) -> float:
     return float(given == wanted)
 
 
+def final_number(text: str) -> Fraction | None:
+    """The first after the last #### or \\boxed, or else the last."""
+    *marked, rest = FINAL.split(re.sub(r"\\d?frac\{(\d++)\}\{(\d++)\}", r"\1/\2", text))
+    if not (found := NUMBER.findall(rest)):
+        return None
+    sign, whole, decimals, divisor = found[0 if marked else -1]
+    if len(whole + decimals + divisor) > 100 or not int(divisor or 1):
+        return None
+    return Fraction(whole.replace(",", "") + decimals) / int(divisor or 1) * (-1 if sign else 1)
+
+
+def number(answer: str, reference: str) -> float:
+    wanted = final_number(reference)
+    return exact(answer, reference) if wanted is None else float(final_number(answer) == wanted)
+
+
 @cache
 def _chrf() -> Any:
     from sacrebleu.metrics import CHRF
@@ -155,6 +182,14 @@ def bits_per_byte(row: ExamRow, answer: Answer) -> float | None:
     return answer.nats / math.log(2) / max(len(text.encode()), 1)
 
 
+def prefers_better(row: ExamRow, answer: Answer) -> float | None:
+    """For each byte, or the shorter answer would nearly always win."""
+    if answer.nats is None or answer.rejected_nats is None:
+        return None
+    better = answer.nats / max(len(references(row)[0].encode()), 1)
+    return float(better < answer.rejected_nats / max(len(final_text(row["rejected"]).encode()), 1))
+
+
 SCORERS = {
     "exact": Scorer(
         "Exact match",
@@ -173,28 +208,47 @@ SCORERS = {
         tool_call,
         lambda said: said.calls_parse,
     ),
+    "number": Scorer(
+        "Final number", "The share of answers that arrive at the reference's number.", by_text(number)
+    ),
     "chrf": Scorer(
         "chrF", "Measures wording, not correctness: read the answers before you trust it.", by_text(chrf)
     ),
     JUDGE: Scorer("A judge's marks", "The mean of its marks, from 1 (0%) to 5 (100%).", None),
     "bits": Scorer(
-        "Bits per byte", "How surprising the reference is. Less is better.", None, unit="bits/byte"
+        "Bits per byte",
+        "How surprising the reference is. Less is better.",
+        None,
+        unit="bits/byte",
+        weigh=bits_per_byte,
     ),
     "loss": Scorer(
-        "Loss per token", "Comparable only within one tokenizer. Less is better.", None, unit="nats/token"
+        "Loss per token",
+        "Comparable only within one tokenizer. Less is better.",
+        None,
+        unit="nats/token",
+        weigh=bits_per_byte,
+    ),
+    PREFERENCE: Scorer(
+        "Preference",
+        "How often the better answer is the likelier, for each byte. That can rise while answers get worse.",
+        None,
+        weigh=prefers_better,
     ),
 }
-FOR_ANSWERS = ["exact", "json", "tool_call", "chrf", "bits"]
+FOR_ANSWERS = ["exact", "json", "tool_call", "number", "chrf", "bits"]
 
 
 def fitting(rows: list[ExamRow]) -> list[str]:
+    if "rejected" in rows[0]:
+        return [PREFERENCE]
     if "messages" in rows[0]:
         return [*FOR_ANSWERS, JUDGE]
     return ["bits" if "text" in rows[0] else "loss"]
 
 
 def pick(rows: list[ExamRow]) -> str:
-    if "messages" not in rows[0]:
+    if "messages" not in rows[0] or "rejected" in rows[0]:
         return fitting(rows)[0]
     texts = [references(row)[0] for row in rows]
     # That scorer takes any words where no call is wanted, so a stray call must not choose it.
@@ -202,8 +256,19 @@ def pick(rows: list[ExamRow]) -> str:
         return "tool_call"
     if sum(as_object(text) is not None for text in texts) >= 0.9 * len(texts):
         return "json"
+    if sum(bool(FINAL.search(text[-60:])) and final_number(text) is not None for text in texts) >= 0.9 * len(
+        texts
+    ):
+        return "number"
     short = median(len(text.split()) for text in texts) <= 3 and median(map(len, texts)) <= 40
     return "exact" if short or are_classes(texts) else "chrf"
+
+
+def answer_limit(rows: Iterable[ExamRow], scorer: str) -> int:
+    """In bytes, with room for a right answer that is worded at more length than the longest reference."""
+    answers = (each for row in rows for each in (*row.get("references", []), row.get("rejected")) if each)
+    longest = max((len(answer_text(each).encode()) for each in answers), default=None)
+    return 0 if longest is None else max(round(1.5 * longest) + 16, ROOM_TO_WORK_OUT * (scorer == "number"))
 
 
 def are_classes(answers: list[str]) -> bool:
@@ -215,6 +280,8 @@ def classes(rows: list[ExamRow], scorer: str) -> list[str] | None:
     """Each row's class, under the first spelling that the exam has for it."""
     if scorer == "tool_call":
         return [tool_names(Said(references(row)[0])) for row in rows]
+    if scorer == PREFERENCE:
+        return None
     if "messages" not in rows[0] or not are_classes(texts := [references(row)[0] for row in rows]):
         return None
     spellings: dict[str, str] = {}

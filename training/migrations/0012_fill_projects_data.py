@@ -1,0 +1,20 @@
+"""A project's members see the datasets that its rounds and trials have used, and those of its requests."""
+
+from typing import Any
+
+from django.db import migrations
+
+
+def fill(apps: Any, editor: Any) -> None:
+    datasets = apps.get_model("training", "Dataset").objects.using(editor.connection.alias)
+    uses = [f"{name}__project" for name in ("rounds", "trials", "examined_rounds", "examined_trials")]
+    pairs = {pair for use in (*uses, "requests_of") for pair in datasets.values_list("pk", use) if pair[1]}
+    through = datasets.model.projects.through
+    through.objects.using(editor.connection.alias).bulk_create(
+        through(dataset_id=dataset, project_id=project) for dataset, project in sorted(pairs)
+    )
+
+
+class Migration(migrations.Migration):
+    dependencies = [("training", "0011_objectives_and_teams")]
+    operations = [migrations.RunPython(fill)]
