@@ -1,1 +1,1 @@
-"""What runs on a machine. Nothing here imports Django, and only `engine` imports torch."""
+"""What runs on a machine. Nothing here imports Django, and only `engine` and `outside` import torch."""

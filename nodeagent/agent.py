@@ -1,6 +1,5 @@
 """The node agent: makes the hub's orders true, and decides when this machine leaves."""
 
-import logging
 import math
 import secrets
 import threading
@@ -17,7 +16,6 @@ from nodeagent.protocol.events import Piece
 from nodeagent.protocol.folder import JobFolder
 from nodeagent.protocol.messages import Ack, Ask, Heartbeat, Inventory, Orders, Said
 
-logger = logging.getLogger(__name__)
 KEEP_OUTPUTS_SECONDS = 3600  # how long a rented machine waits for a hub that lacks its outputs
 PARTING_SECONDS = 20  # how long a machine that is leaving waits for a hub that does not answer
 LAST_SECONDS = 120  # before its time limit, for a snapshot that the hub has not asked for by then

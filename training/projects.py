@@ -36,11 +36,15 @@ def find_or_new(user: User, name: str) -> Project:
     owner, _, own_name = name.rpartition("/")
     if owner not in ("", user.username):
         raise Http404(f"There is no project {name}.")
-    if not NAME.fullmatch(own_name):
-        raise Refusal(
-            "A project's name has at most 60 letters, digits, dots, dashes and underscores.", field="project"
-        )
+    require_name(own_name, "project")
     return Project(owner=user, name=own_name)
+
+
+def require_name(name: str, what: str) -> None:
+    if not NAME.fullmatch(name):
+        raise Refusal(
+            f"A {what}'s name has at most 60 letters, digits, dots, dashes and underscores.", field=what
+        )
 
 
 def saved(project: Project) -> Project:

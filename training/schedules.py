@@ -50,6 +50,8 @@ def change(project: Project, new: NewSchedule) -> Schedule:
         found = Schedule.objects.update_or_create(project=project, defaults=fields)[0]
     elif not (new.off or new.now) or new.model_fields_set - {"cron", "off", "now"}:
         raise Refusal("Give the time too, since a schedule is replaced whole (--cron).", field="cron")
+    elif new.now and not (new.off or found.next_at):
+        raise Refusal("The schedule is off. Give its time (--cron).", 409, "cron")
     if new.off or new.now:
         Schedule.objects.filter(pk=found.pk).update(next_at=None if new.off else now)
         advance.soon(found)

@@ -23,8 +23,7 @@ from webapp.accounts.models import User
 
 def create(user: User, new: NewTrial) -> Trial:
     project = projects.find_or_new(user, new.project)
-    datasets, exam_source = creating.material(user, new)
-    lifecycle.require_for(user, project, [*datasets, exam_source])
+    datasets, exam_source = creating.material(user, project, new)
     if new.guard:
         if datasets or exam_source or new.exam_rows or new.scorer or new.judge or new.train_steps:
             raise Refusal("A trial on a guard takes no data, exam, scorer or short rounds.", field="guard")
@@ -35,7 +34,7 @@ def create(user: User, new: NewTrial) -> Trial:
             field="datasets",
         )
     if new.train_steps:
-        datasets = training_data(project, datasets)
+        datasets = training_data(project, datasets, user)
     scorer, judge = judging.chosen(user, project, new.scorer, new.judge, new.rubric)
     system = project.system if new.system is None else new.system
     with at_field("students"):
@@ -101,9 +100,9 @@ def as_told(model: Model, project: Project, datasets: list[Dataset], system: str
     return Brief(model=model, instruction=system)
 
 
-def training_data(project: Project, given: list[Dataset]) -> list[Dataset]:
+def training_data(project: Project, given: list[Dataset], user: User | None) -> list[Dataset]:
     latest = project.rounds.first() if project.pk else None
-    if not (datasets := given or (list(latest.datasets.all()) if latest else [])):
+    if not (datasets := given or (list(latest.datasets.visible_to(user or project.owner)) if latest else [])):
         raise Refusal(
             "Short rounds need data, and the project has trained on none. Give the trial a dataset.",
             field="datasets",
@@ -163,10 +162,12 @@ def model_of(entry: Entry) -> sittings.Examinee:
         entry.parameters,
         entry.trial.system,
         family=entry.family,
+        shape=entry.trial.project.shape,
+        trusted=entry.trial.project.needs_trust,
     )
 
 
-def to_train(trial: Trial) -> tuple[list[Entry], list[Dataset]]:
+def to_train(trial: Trial, by: User | None = None) -> tuple[list[Entry], list[Dataset]]:
     """The students that can have a short round, and its data. Refuses if there can be none."""
     bare = trial.entries.filter(adapter_round=None, round=None, kept_sitting=None, sitting__isnull=False)
     bare = bare.exclude(student__startswith=PREFIX)
@@ -177,7 +178,7 @@ def to_train(trial: Trial) -> tuple[list[Entry], list[Dataset]]:
         raise Refusal("A trial on a guard has no short rounds.", 409)
     if trial.exam != Project.objects.get(pk=trial.project_id).exam:
         raise Refusal("The project's exam has changed since this trial. Start a new one.", 409)
-    return entries, training_data(trial.project, list(trial.datasets.all()))
+    return entries, training_data(trial.project, list(trial.datasets.all()), by)
 
 
 def can_train(trial: Trial) -> bool:
@@ -191,7 +192,7 @@ def can_train(trial: Trial) -> bool:
 def train(trial: Trial, steps: int, by: User | None) -> None:
     """Gives each bare student the same short round: the same rows in the same order."""
     Project.objects.lock(trial.project_id)
-    entries, datasets = to_train(trial)
+    entries, datasets = to_train(trial, by)
     lifecycle.hold(datasets)
     for entry in entries:
         student = Pinned(entry.student, entry.revision, entry.parameters, entry.family)

@@ -34,7 +34,7 @@ class Check:
 
     @property
     def state(self) -> str:
-        """A job's, but that one which is done has `passed` or `failed`."""
+        """The job's state, with `passed` or `failed` in place of `done`."""
         if self.findings:
             return "passed" if self.findings.agreed else "failed"
         return self.job.settled_state

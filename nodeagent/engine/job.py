@@ -121,6 +121,12 @@ class Job:
     def stop_cause(self) -> str:
         return self.folder.stop_cause() or self._cause
 
+    def obey_stop(self) -> None:
+        """Where there is nothing to save, so that the next attempt starts afresh."""
+        self.pulse()
+        if cause := self.stop_cause():
+            raise Ending(Result(outcome="snapshot", cause=cause))
+
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= getattr(self.task.spec, "checkpoint_every", math.inf)
 

@@ -77,7 +77,7 @@ class Header(BaseModel):
     identity: Identity
     progress: Progress
     adapter_config: dict[str, Any]  # empty for a full model
-    habits: Habits | None = None  # none in format 1, whose rows reach the template as they are
+    habits: Habits | None = None  # none from the first release, whose rows reach the template as they are
 
 
 def write(header: Header, tensors: Stored) -> Lazy:

@@ -21,7 +21,7 @@ from nodeagent.protocol.unicode import compatible
 NO_CALL = "(no call)"
 JUDGE = "judge"  # its marks are asked for, so they cannot be worked out here
 PREFERENCE = "preference"
-REWARDS = ("exact", "json", "tool_call", "number")
+RIGHT_OR_WRONG = ("exact", "json", "tool_call", "number")  # these can reward, and bound an error
 ROOM_TO_WORK_OUT = 1024  # bytes before a final number, even where the references are bare
 FINAL = re.compile(r"####|\\boxed\{")
 NUMBER = re.compile(

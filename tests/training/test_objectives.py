@@ -135,3 +135,12 @@ def test_blind_choices_become_pairs_that_are_examined_on_and_never_trained(owner
     later = owner.train(datasets=[made, more], objective="dpo")
     assert [row["rejected"]["content"][:7] for row in later.exam.rows].count("no idea") == 3
     assert later.split["train"] + later.split["validation"] == 20
+
+
+def test_too_few_pairs_for_an_exam_still_sit_the_ordinary_one(owner, box):
+    owner.train()
+    round = owner.train(content=colour_pairs(20, start=1000))
+    box.work()
+    found = owner.round(round)
+    assert (found["state"], found["exam"], found["guards"][0]["score"]) == ("done", None, 1)
+    assert "Further exams" in owner.page(round.get_absolute_url())

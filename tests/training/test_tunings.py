@@ -87,7 +87,7 @@ def test_a_job_goes_from_its_file_to_a_model_that_the_next_continues(owner, clie
 
 
 def test_files_are_listed_read_back_and_deleted(client):
-    file, bad = upload(client), upload(client, b"\0\1\2")
+    file, bad = upload(client), upload(client, b'{"x": 1, "y": 2}')
     assert [(each.id, each.status) for each in client.files.list()] == [(bad, "error"), (file, "processed")]
     assert client.files.content(file).content == colours_csv() and client.files.delete(file).deleted
     with pytest.raises(openai.NotFoundError):

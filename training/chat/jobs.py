@@ -15,7 +15,6 @@ from django.urls import reverse
 from django.utils import timezone
 
 from machines.chores import chore
-from machines.files import store
 from machines.fleet.hosts import usable_by
 from machines.jobs import attempts, transitions
 from machines.jobs.placement import Host, Waiting, place
@@ -165,8 +164,6 @@ def remove(job: Job) -> None:
     if not job.cost():
         transitions.remove(job)
         return
-    files = [each.file for each in job.files.select_related("file")]
-    job.files.all().delete()
+    transitions.drop_files(job.files.all())
     job.events.all().delete()
     Job.objects.filter(pk=job.pk).update(events_count=0, log_bytes=0, latest=Latest())
-    store.release(files)

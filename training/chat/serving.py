@@ -10,13 +10,13 @@ from machines import wake
 from machines.chores import chore
 from machines.models import Machine
 from nodeagent.protocol.errors import Refusal, at_field
+from nodeagent.protocol.scorers import RIGHT_OR_WRONG
 from training import projects
 from training.asking import endpoints, naming
 from training.chat import replicas, thresholds, traffic
 from training.models import Project, Serving
 from training.options import NewServing
 from training.requests import keeping
-from training.requests.keeping import RIGHT_OR_WRONG
 from training.scoring.confidence import Watch
 
 

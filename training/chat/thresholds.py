@@ -8,10 +8,11 @@ import numpy as np
 from machines import wake
 from nodeagent.protocol import units
 from nodeagent.protocol.rows import Message, with_system
+from nodeagent.protocol.scorers import RIGHT_OR_WRONG
 from training.exams import evidence, leaks, marks, sittings
 from training.models import Serving, Sitting
 from training.models.serving import Threshold
-from training.requests.keeping import RIGHT_OR_WRONG, short_hash, system_of
+from training.requests.keeping import short_hash, system_of
 from training.scoring import confidence
 
 NOT_RIGHT_OR_WRONG = "`sure` is for answers that are right or wrong, and this exam is scored by {}."

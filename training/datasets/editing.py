@@ -1,7 +1,7 @@
 """Edits make a new version of a dataset. The old one stays as it is, for the rounds that trained on it."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 
@@ -14,8 +14,8 @@ from nodeagent.protocol import calls
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, Message, answer_text, content_of, dump_line, is_trained
 from training.datasets import browsing, lifecycle
-from training.datasets.importing import give_up, settled
-from training.models import Dataset, Project
+from training.datasets.importing import settled
+from training.models import Dataset, Edit, Project
 from training.readers.conversations import check_trainable
 from training.readers.examples import fingerprint, key_of
 from training.readers.records import BadRow
@@ -113,35 +113,62 @@ def save(
     user: User, dataset: Dataset, fixes: Dataset | None = None, corrects: Project | None = None
 ) -> Dataset:
     """Of the user's edits, or else of `fixes`."""
-    require_editable(dataset := lifecycle.locked(dataset))
-    edits = dataset.edits.filter(by=user) if not fixes else dataset.edits.none()
+    edits = (dataset := lifecycle.locked(dataset)).edits.filter(by=user)
     if fixes:
-        if fixes.state != State.READY or fixes.findings.kept > MOST_FIXES:
-            raise Refusal(
-                f"Fixes need a dataset that is ready, of at most {MOST_FIXES:,} rows.", 409, "fixes"
-            )
-        if fixes.findings.kind != dataset.findings.kind:
-            raise Refusal(f"{fixes} has rows of another kind than {dataset}.", field="fixes")
+        require_fitting(user, dataset, fixes)
     elif not edits.exists():
         raise Refusal(f"You have no changes to {dataset} that wait to be saved.", 409)
-    plan = (dump_line({"row": each.row, "after": each.after and json.loads(each.after)}) for each in edits)
-    kept = {
-        name: getattr(dataset, name) for name in ("owner_id", "name", "mapping", "requests_of_id", "form")
-    }
+    dataset, afters = (
+        (dataset, {}) if fixes else on_the_newest(user, dataset, dict(edits.values_list("row", "after")))
+    )
+    require_editable(dataset)
+    plan = (dump_line({"row": row, "after": after and json.loads(after)}) for row, after in afters.items())
+    projects = list(dataset.projects.all().editable_by(user))
+    # It is its uploader's, unless they have left the projects that it is edited for.
+    is_theirs = not projects or any(each.access(dataset.owner).edits for each in projects)
+    kept = {name: getattr(dataset, name) for name in ("name", "mapping", "requests_of_id", "form")}
+    kept["owner_id"] = dataset.owner_id if is_theirs else projects[0].owner_id
+    quota.require(kept["owner_id"], dataset.file.size if dataset.file else 0)
     new = Dataset.objects.create(
         **kept,
         version=dataset.version + 1 + dataset.versions.exclude(state=State.FAILED).count(),
         parent=dataset,
-        changes=store.save(dataset.owner_id, "changes.jsonl", plan),
+        changes=store.save(kept["owner_id"], "changes.jsonl", plan),
         fixes=fixes,
         edited_by=user,
         corrects=corrects,
     )
-    new.projects.set(dataset.projects.all().editable_by(user))
-    edits.delete()
+    new.projects.set(projects)
+    if not fixes:
+        edits.delete()
     make.soon(new)
     wake.owner(dataset.owner_id)
     return new
+
+
+def require_fitting(user: User, dataset: Dataset, fixes: Dataset) -> None:
+    if fixes.state != State.READY or fixes.findings.kept > MOST_FIXES:
+        raise Refusal(f"Fixes need a dataset that is ready, of at most {MOST_FIXES:,} rows.", 409, "fixes")
+    if fixes.findings.kind != dataset.findings.kind:
+        raise Refusal(f"{fixes} has rows of another kind than {dataset}.", field="fixes")
+    lifecycle.require_for(user, dataset.projects.filter(data=fixes).first() or Project(), [fixes])
+
+
+def on_the_newest(user: User, dataset: Dataset, afters: dict[int, str]) -> tuple[Dataset, dict[int, str]]:
+    """Someone else may have saved a version meanwhile, whose changes must not be lost."""
+    if not (later := dataset.versions.editable_by(user).exclude(state=State.FAILED).first()):
+        return dataset, afters
+    require_editable(later := lifecycle.locked(later))
+    waiting = defaultdict(list)
+    for number, line in enumerate(dataset.lines()):
+        if number in afters:
+            waiting[line].append(afters[number])
+    moved = {number: waiting[line].pop() for number, line in enumerate(later.lines()) if waiting.get(line)}
+    if taken := next((json.loads(line)["line"] for line, left in waiting.items() if left), None):
+        raise Refusal(
+            f"{later} has changed the row from line {taken:,} too. Undo your change to it, and save.", 409
+        )
+    return on_the_newest(user, later, moved)
 
 
 class Fixes:
@@ -149,23 +176,31 @@ class Fixes:
     prompt, or whose id is its prompt. One that matches none is added."""
 
     def __init__(self, fixes: Dataset, dataset: Dataset) -> None:
-        self.unused = dict(enumerate(rows := list(fixes.rows())))
-        ids = {str(row["id"]) for row in dataset.rows() if "id" in row}
+        self.rows = list(fixes.rows())
+        self.unused = dict(enumerate(self.rows))
         self.found: dict[tuple[str, ...], list[int]] = {}
-        for number, fix in enumerate(rows):
-            asked = fix["messages"][0]["content"].strip() if "messages" in fix else None
-            name = (
-                ("id", str(fix["id"]))
-                if "id" in fix and str(fix["id"]) in ids
-                else ("prompt", fix["key"], system_of(fix))
-            )
-            same = self.found.setdefault(("answer", asked) if asked in ids else name, [])
-            if same and content_of(first := rows[same[0]]) != content_of(fix):
+        prompts, ids = set(), defaultdict[str, set[str]](set)
+        for row in dataset.rows():
+            prompts.add(row["key"])
+            if "id" in row:
+                ids[str(row["id"])].add(row["key"])
+        for number, fix in enumerate(self.rows):
+            asked = fix["messages"][0]["content"].strip() if "messages" in fix else ""
+            name: tuple[str, ...] = ("prompt", fix["key"], system_of(fix))
+            if asked in ids and fix["key"] not in prompts:
+                name = ("answer", asked)
+            elif (own := str(fix.get("id", ""))) in ids:
+                name = ("id", own)
+            if name[0] != "prompt" and len(ids[name[1]]) > 1:
+                raise Refusal(
+                    f"Several rows have the id on line {fix['line']:,} of {fixes}. Fix it by its prompt."
+                )
+            same = self.found.setdefault(name, [])
+            if same and content_of(first := self.rows[same[0]]) != content_of(fix):
                 raise Refusal(
                     f"Lines {first['line']:,} and {fix['line']:,} of {fixes} fix one row in two ways."
                 )
             same.append(number)
-        self.rows = rows
 
     def apply(self, row: Example) -> Example:
         own = str(row.get("id", ""))
@@ -188,6 +223,8 @@ class Fixes:
         elif "messages" in row:
             last = max(at for at, turn in enumerate(row["messages"]) if is_trained(turn))
             after["messages"][last] = answers_of(fix)[-1]
+        if "good" in row and "good" not in fix:
+            after["good"] = True
         return corrected(row, after)
 
     def added(self) -> Iterator[Example]:
@@ -213,6 +250,16 @@ def outcomes(dataset: Dataset, parent: Dataset) -> Iterator[tuple[Example | None
         raise Refusal("The fixes have been deleted.")
 
 
+@transaction.atomic
+def give_up(dataset: Dataset, reason: str) -> None:
+    """Its maker gets their edits back."""
+    Dataset.objects.filter(pk=dataset.pk).update(state=State.FAILED, reason=reason, corrects=None)
+    for each in dataset.changed_rows() if dataset.parent and dataset.edited_by else ():
+        after = {"after": each["after"] and json.dumps(each["after"])}
+        Edit.objects.get_or_create(after, dataset=dataset.parent, by=dataset.edited_by, row=each["row"])
+    wake.owner(dataset.owner_id)
+
+
 @chore(lambda: Dataset.objects.filter(state=State.IMPORTING, version__gt=1), give_up=give_up)
 def make(dataset: Dataset) -> None:
     waiting, tally, changes = Dataset.objects.filter(pk=dataset.pk), Tally(), []
@@ -236,7 +283,7 @@ def make(dataset: Dataset) -> None:
             store.release([file])
             raise Refusal("No row would be left." if changes else "The fixes change nothing.")
     except Refusal as refusal:
-        waiting.update(state=State.FAILED, reason=str(refusal), corrects=None)
+        give_up(dataset, str(refusal))
     else:
         counts = Counter(
             "deleted" if not c["after"] else "changed" if c["before"] else "added" for c in changes

@@ -35,8 +35,9 @@ def limits() -> Limits:
 
 
 def give_up(dataset: Dataset, reason: str) -> None:
+    verb = "read this file" if dataset.source_id or dataset.remote else "make this dataset"
     Dataset.objects.filter(pk=dataset.pk).update(
-        state=State.FAILED, reason=f"The hub could not read this file. {reason}"
+        state=State.FAILED, reason=f"The hub could not {verb}. {reason}"
     )
     wake.owner(dataset.owner_id)
 

@@ -87,6 +87,8 @@ def confirm(dataset: Dataset) -> None:
 @transaction.atomic
 def delete(dataset: Dataset) -> None:
     dataset = locked_unused(dataset, "deleted")
+    if dataset.parent_id and dataset.versions.exclude(state=State.FAILED).exists():
+        raise Refusal(f"{dataset} records changes that its later versions have. Delete those first.", 409)
     files = [dataset.source, dataset.file, dataset.changes]
     dataset.delete()
     if dataset.job:

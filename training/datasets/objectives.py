@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, is_trained
-from nodeagent.protocol.scorers import REWARDS
+from nodeagent.protocol.scorers import RIGHT_OR_WRONG
 from nodeagent.protocol.specs import Objective
 from training.models import Dataset
 
@@ -33,10 +33,10 @@ def chosen(datasets: list[Dataset], given: Objective | None) -> Objective:
 
 
 def require_reward(scorer: str) -> None:
-    if scorer not in REWARDS:
+    if scorer not in RIGHT_OR_WRONG:
         raise Refusal(
             f"A reward needs answers that can be marked right or wrong, which {scorer} does not do. "
-            f"Choose a scorer of {', '.join(REWARDS)} (--scorer), or train on these answers as examples.",
+            f"Score by one of {', '.join(RIGHT_OR_WRONG)} (--scorer), or train on them as examples.",
             field="objective",
         )
 

@@ -1,10 +1,11 @@
 """Carries corrected answers into a project's exams, which become new versions.
 
 A dataset is heeded once, the first time that the project uses it, so old data never undoes a correction. A
-teacher's answer corrects nothing. A row that was edited on the hub corrects any exam, and only such a row
-changes an exam file, a guard or another edit.
+teacher's answer or a preference corrects nothing. A row that was edited on the hub corrects any exam, and
+only such a row changes an exam file, a guard or another edit.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +28,7 @@ def texts(row: ExamRow) -> set[str]:
 @dataclass
 class Corrections:
     answers: dict[str, ExamRow] = field(default_factory=dict)  # by the prompt
-    edited: set[str] = field(default_factory=set)  # the keys of rows before they were changed or deleted
-    gone: set[str] = field(default_factory=set)  # those of them that no row has any longer
+    gone: set[str] = field(default_factory=set)  # the keys of rows that were deleted, or got another prompt
 
     def takes(self, row: ExamRow, from_file: bool) -> ExamRow | None:
         if not (fix := self.answers.get(name_of(row))):
@@ -79,6 +79,21 @@ class Corrections:
             project.held = store.save(project.owner_id, "held.jsonl", map(dump_line, rows))
 
 
+def is_label(row: Example) -> bool:
+    """That one answer is better than another does not make it right, unless a person wrote it as that."""
+    if "corrected" in row:
+        return row.get("good", True)
+    return "by" not in row and (
+        row.get("good", True) if "request" in row else not row.keys() & {"rejected", "good"}
+    )
+
+
+def edited_keys(versions: Iterable[Dataset]) -> set[str]:
+    return {
+        each["before"]["key"] for version in versions for each in version.changed_rows() if each["before"]
+    }
+
+
 def heed(project: Project, datasets: list[Dataset], held: list[Example]) -> Corrections:
     """Those that are new to the project, a later outranking an earlier. The caller saves the project."""
     fresh, found = [each for each in datasets if each.pk not in project.heeded], Corrections()
@@ -88,14 +103,13 @@ def heed(project: Project, datasets: list[Dataset], held: list[Example]) -> Corr
     groups, keys = ({row[name] for row in known} for name in ("group", "key"))
     if not known:
         return found
-    found.edited = {each["before"]["key"] for v in unheeded for each in v.changed_rows() if each["before"]}
-    found.gone = set(found.edited)
+    gone = found.gone = edited_keys(unheeded)
     for dataset in sorted(fresh, key=lambda each: each.pk):
         own = []
-        for row in objectives.taken(dataset.rows(), "sft"):
-            found.gone.discard(row["key"])
-            if (row["key"] in keys or row["group"] in groups) and ("by" not in row or "corrected" in row):
-                own.append(row)
+        for row in dataset.rows():
+            gone.discard(row["key"])
+            if (row["key"] in keys or row["group"] in groups) and is_label(row):
+                own.append(objectives.plain(row))
         for edited in (False, True):
             rows = versions.questions([row for row in own if ("corrected" in row) == edited])
             found.answers |= {name_of(row): row for row in rows}

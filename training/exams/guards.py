@@ -7,6 +7,7 @@ from django.http import Http404
 
 from machines import wake
 from machines.claims import exclusively
+from machines.files import store
 from nodeagent.protocol.errors import Refusal, at_field
 from training import projects
 from training.datasets import lifecycle
@@ -29,19 +30,24 @@ def find(project: Project, name: str) -> Exam:
 
 def put(user: User, project: Project, name: str, dataset_id: int, scorer: str = "") -> Exam:
     """It replaces one of the same name. Its rows are never trained on again."""
-    if not projects.NAME.fullmatch(name):
-        raise Refusal(
-            "A guard's name has at most 60 letters, digits, dots, dashes and underscores.", field="guard"
-        )
+    projects.require_name(name, "guard")
     with at_field("dataset"):
         (dataset,) = lifecycle.usable(user, [dataset_id])
         lifecycle.require_for(user, project, [dataset])
         exam, rows = of_dataset(project := projects.saved(project), dataset, scorer)
-    exam.guard = name
     with exclusively(f"holdout:{project.pk}"):
         project = Project.objects.get(pk=project.pk)
         if project.guards.exclude(guard=name).count() >= MOST:
             raise Refusal(f"A project has at most {MOST} guards.", 409)
+        if 2 * (seen := rows.touch(ledgers.read(project.ledger).trained).sum()) > len(rows):
+            store.release([exam.file, exam.origins])
+            raise Refusal(
+                f"The project trains on {seen:,} of these {len(rows):,} rows. A guard needs rows that no "
+                "round has seen, and would keep them out of training for good.",
+                409,
+                "dataset",
+            )
+        exam.guard = name
         old, project.ledger = (
             project.ledger,
             ledgers.write(project.owner_id, ledgers.read(project.ledger).hold(rows)),

@@ -65,9 +65,11 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
         project = Project.objects.get(pk=project_id)
         ledger = found = ledgers.read(project.ledger)
         before, old_files = project.exam, [project.ledger, project.held]
-        exam, pairs, guards, edited = project.exam, project.preference_exam, list[Exam](), set[str]()
+        exam, pairs, guards = project.exam, project.preference_exam, list[Exam]()
         if not request.no_exam:
-            exam, guards, edited = corrected(project, request.datasets, notes, not request.source)
+            keeps_exam = bool(pair_file or not request.source)
+            ledger, exam, guards = corrected(project, ledger, request.datasets, notes, keeps_exam)
+            found = ledger
             old_files.append(project.held)
         if request.source and not pair_file:
             ledger, exam = from_file(project, ledger, request.source, request, notes)
@@ -82,9 +84,10 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
         if compares and not request.no_exam:
             if not pair_file:
                 ledger = ledger.hold(preferences.drawn(pairs, ledger, rows, wanted, request))
-            ledger, pairs = preferences.examined(project, ledger, rows, pair_file, edited, request, notes)
+            ledger, pairs = preferences.examined(project, ledger, rows, pair_file, request, notes)
 
-        allowed, drawn = wanted & ~rows.touch(ledger.held), rows.touch(ledger.held) & ~rows.touch(found.held)
+        allowed, drawn = wanted.copy(), rows.touch(ledger.held) & ~rows.touch(found.held)
+        after, allowed[wanted] = ledger.train(rows.where(wanted))
         if request.left_out is not None and (allowed != wanted).any():
             raise Refusal(
                 f"{(allowed != wanted).sum():,} rows that the config trains on are held out for this "
@@ -92,7 +95,6 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
             )
         if request.trains and not allowed.any():
             raise Refusal("Every row is held out for the project's exam, so nothing is left to train on.")
-        after = ledger.train(rows.where(allowed))[0]
         # What a draw passes over has its side too, or the next round would hold out a tenth of it again.
         project.ledger = ledgers.write(project.owner_id, after if request.trains or drawn.any() else ledger)
         adopt(project, [exam, pairs, *guards], old_files, notes)
@@ -113,14 +115,22 @@ def is_of_pairs(source: Dataset | None, objective: Objective) -> bool:
 
 
 def corrected(
-    project: Project, datasets: list[Dataset], notes: list[str], keeps_exam: bool = True
-) -> tuple[Exam | None, list[Exam], set[str]]:
-    """Its exam and guards as this data corrects them, and the keys of the rows that were edited."""
-    is_new = keeps_exam and any(each.pk not in project.heeded for each in datasets)
-    found = corrections.heed(project, datasets, held := held_examples(project) if is_new else [])
+    project: Project, ledger: Ledger, datasets: list[Dataset], notes: list[str], keeps_exam: bool = True
+) -> tuple[Ledger, Exam | None, list[Exam]]:
+    """Its exam and guards as this data corrects them. A new exam file is the way past damaged held rows."""
+    is_new = any(each.pk not in project.heeded for each in datasets)
+    held = (
+        held_examples(project)
+        if is_new and (keeps_exam or (project.held and store.is_whole(project.held)))
+        else []
+    )
+    found = corrections.heed(project, datasets, held)
     found.of_held(project, held)
     exam = found.of_exam(project.exam, notes) if project.exam and keeps_exam else project.exam
-    return exam, [found.of_exam(each, notes) for each in project.guards.all()], found.edited
+    guards = [found.of_exam(each, notes) for each in project.guards.all()]
+    for changed in (each for each in (exam, *guards) if each and not each.pk):
+        ledger = ledger.hold(index(changed.rows, classes=False))  # type: ignore[arg-type]
+    return ledger, exam, guards
 
 
 @transaction.atomic
@@ -130,12 +140,14 @@ def adopt(
     project.save(update_fields=["ledger", "held", "heeded", "waiting_groups"])
     for exam in filter(None, exams):
         if not exam.pk:
+            before = project.present_exams
             # A judge costs money, so the live adapter then sits as the round's rival, under its cap.
-            version = versions.adopt(project, exam, live_sits=not exam.judge).version
+            if (exam := versions.adopt(project, exam, live_sits=not exam.judge)) in before:
+                continue
             which = (
                 f"guard {exam.guard}" if exam.guard else "exam of preferences" if exam.compares else "exam"
             )
-            notes.append(f"The project's {which} is now version {version}.")
+            notes.append(f"The project's {which} is now version {exam.version}.")
     store.release(old_files)
 
 

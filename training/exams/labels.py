@@ -12,7 +12,7 @@ from machines.files import store
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, ExamRow, is_trained
 from training.datasets import browsing, editing
-from training.exams import corrections, guards, holdout, sittings, versions
+from training.exams import corrections, guards, holdout, ledgers, sittings, versions
 from training.models import Dataset, Project, Round, Sitting
 from webapp.accounts.models import User
 
@@ -66,6 +66,8 @@ def accept_answer(user: User, sitting: Sitting, number: int) -> None:
 
 
 def turn_of(example: Example, row: ExamRow) -> int | None:
+    if "messages" not in example or "rejected" in example or not example.get("good", True):
+        return None
     turns, at = example["messages"], len(row["messages"])
     same = versions.identity(turns[:at], example.get("tools")) == corrections.name_of(row)
     return at if same and at < len(turns) and is_trained(turns[at]) else None
@@ -88,8 +90,9 @@ def correct(dataset: Dataset) -> None:
     notes: list[str] = []
     with exclusively(f"holdout:{dataset.corrects_id}"):
         project = Project.objects.get(pk=dataset.corrects_id or 0)
-        held = project.held
-        exam, others, _ = holdout.corrected(project, [dataset], notes)
-        holdout.adopt(project, [exam, *others], [held], notes)
+        old_files = [project.ledger, project.held]
+        ledger, exam, others = holdout.corrected(project, ledgers.read(project.ledger), [dataset], notes)
+        project.ledger = ledgers.write(project.owner_id, ledger)
+        holdout.adopt(project, [exam, *others], old_files, notes)
     dataset.findings.notes += notes
     Dataset.objects.filter(pk=dataset.pk).update(corrects=None, report=dataset.findings.model_dump())

@@ -8,7 +8,7 @@ import numpy as np
 from nodeagent.protocol.rows import Example, Message, is_trained
 from training.exams import ledgers
 from training.models import Exam, Round, Sitting
-from training.readers.examples import fingerprint
+from training.readers.examples import key_of
 from training.scoring import splits
 
 # Hashes that stand for rows which the hub never saw, one for each kind of exam. Like any other hash, they
@@ -25,7 +25,7 @@ def is_unknown(hashes: np.ndarray, exam: Exam) -> bool:
 
 
 def prompt_key(messages: list[Message]) -> int:
-    return int(fingerprint(*(each["content"] for each in messages if each["role"] == "user")), 16)
+    return int(key_of(messages), 16)
 
 
 def openings(example: Example) -> Iterator[int]:

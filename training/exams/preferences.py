@@ -6,7 +6,7 @@ import numpy as np
 
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import ExamRow
-from training.exams import versions
+from training.exams import corrections, versions
 from training.exams.indexing import MOST_FILE_GROUPS, ExamRequest, examples, index_of
 from training.models import Dataset, Exam, Project
 from training.scoring import splits
@@ -33,7 +33,6 @@ def examined(
     ledger: Ledger,
     rows: Rows,
     source: Dataset | None,
-    edited: set[str],
     request: ExamRequest,
     notes: list[str],
 ) -> tuple[Ledger, Exam | None]:
@@ -41,6 +40,7 @@ def examined(
     with later rounds' data, up to the usual size, and takes rows that were edited anew."""
     exam, datasets, objective = project.preference_exam, request.datasets, request.objective
     before = exam.rows if exam and not source else []
+    edited = corrections.edited_keys(version for each in datasets for version in each.lineage())
     known = [row for row in before if edited.isdisjoint(keys_of(row))]
     if source:
         rows = index_of(datasets := [source], objective := "kto")

@@ -1,7 +1,5 @@
 """Finds a model's sitting of an exam, queues one if there is none, and scores it when it ends."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -70,7 +68,7 @@ def fitted(exam: Exam, model: Examinee) -> Examinee:
 def key_of(exam: Exam, model: Examinee | Sitting) -> str:
     adapter = model.adapter and model.adapter.sha256
     parts = [exam.pk, model.student, model.revision, adapter, model.system, model.runtime]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return digest(*parts)
 
 
 def of_round(round: Round) -> Examinee:

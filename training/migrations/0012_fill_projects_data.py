@@ -1,4 +1,5 @@
-"""A project's members see the datasets that its rounds and trials have used, and those of its requests."""
+"""A project's members see the datasets that its rounds and trials have used, and those of its requests.
+They count as heeded, so that an old one cannot undo a correction."""
 
 from typing import Any
 
@@ -13,6 +14,9 @@ def fill(apps: Any, editor: Any) -> None:
     through.objects.using(editor.connection.alias).bulk_create(
         through(dataset_id=dataset, project_id=project) for dataset, project in sorted(pairs)
     )
+    for project in apps.get_model("training", "Project").objects.using(editor.connection.alias):
+        project.heeded = list(project.data.order_by("pk").values_list("pk", flat=True))
+        project.save(update_fields=["heeded"])
 
 
 class Migration(migrations.Migration):

@@ -73,9 +73,8 @@ class Dataset(models.Model):
     changes = models.ForeignKey(StoredFile, models.RESTRICT, null=True, related_name="+")
     fixes = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     edited_by = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
-    corrects = models.ForeignKey(
-        "training.Project", models.SET_NULL, null=True, related_name="+"
-    )  # has yet to
+    # The project whose exams it has yet to correct.
+    corrects = models.ForeignKey("training.Project", models.SET_NULL, null=True, related_name="+")
 
     projects = models.ManyToManyField("training.Project", related_name="data")  # whose members may see it
     digest = models.CharField(max_length=64, blank=True)  # of its rows' content, once that has been needed
@@ -136,6 +135,11 @@ class Dataset(models.Model):
         if self.changes:
             with self.changes.open() as file:
                 yield from load_lines(iter(file.readline, b""))
+
+    def newest(self, project: models.Model) -> "Dataset":
+        """Of itself and the versions that have been made from it in this project."""
+        later = self.versions.filter(projects=project.pk or 0, state=self.State.READY).first()
+        return later.newest(project) if later else self
 
     def lineage(self) -> Iterator["Dataset"]:
         """Itself, and then the versions that it was made from."""

@@ -20,10 +20,8 @@ class Exam(models.Model):
 
     project = models.ForeignKey("training.Project", models.CASCADE, related_name="exams")
     version = models.IntegerField(null=True)  # null for a dataset's own rows, sat to find wrong labels
-    dataset = models.ForeignKey(
-        "training.Dataset", models.SET_NULL, null=True, related_name="checks"
-    )  # those
-    of_requests = models.BooleanField(default=False)  # and whether they are requests
+    dataset = models.ForeignKey("training.Dataset", models.SET_NULL, null=True, related_name="checks")
+    of_requests = models.BooleanField(default=False)  # that dataset is
     guard = models.CharField(max_length=60, blank=True)  # its name, if it is one
     file = models.ForeignKey(StoredFile, models.RESTRICT, related_name="+")
     # Each row's id and line, which are no part of its identity.

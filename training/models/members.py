@@ -64,10 +64,19 @@ class SharedQuerySet(OwnedQuerySet[M]):
     def editable_by(self, user: User) -> Self:
         return self.visible_to(user, role=Member.Role.EDITOR)
 
+    def managed(self, user: User, pk: int) -> M:
+        """For what shows more of an owner's than they have shared."""
+        row = self.find(user, pk)
+        if not (user.is_staff or self.owned_by(user).filter(pk=pk).exists()):
+            raise Refusal(ONLY_OWNERS, 403)
+        return row
+
     def reach(self, request: HttpRequest, pk: int, owners: bool = False) -> M:
         """For a view. Any request but a GET takes an editor, or with `owners` the owner or staff."""
-        row, user = self.find(asker(request), pk), asker(request)
-        allowed = self.owned_by(user) if owners else self.editable_by(user)
-        if changes(request) and not (user.is_staff or allowed.filter(pk=pk).exists()):
-            raise Refusal(ONLY_OWNERS if owners else ONLY_VIEWING, 403)
+        user = asker(request)
+        if changes(request) and owners:
+            return self.managed(user, pk)
+        row = self.find(user, pk)
+        if changes(request) and not self.editable_by(user).filter(pk=pk).exists():
+            raise Refusal(ONLY_VIEWING, 403)
         return row

@@ -22,6 +22,7 @@ from webapp.accounts.models import Hub
 State, Occasion = Job.State, Notice.Occasion
 STALE_AFTER = timedelta(days=7)
 REASON_LENGTH = 300
+ITS_PEOPLE = Q(owner=OuterRef("project__owner")) | Q(owner=OuterRef("started_by"))
 
 
 def unnoticed(rounds: RoundQuerySet, occasion: str, at: Any, audience: Q) -> RoundQuerySet:
@@ -40,7 +41,7 @@ def ended() -> QuerySet[Round]:
     )  # no trial's
     last = links.filter(round=OuterRef("pk")).exclude(at=None).order_by("-at").values("at")[:1]
     at = Case(When(job__state=State.DONE, then=Subquery(last)), default=F("job__ended_at"))
-    found = unnoticed(rounds, Occasion.ENDED, at, Q(owner=OuterRef("project__owner")))
+    found = unnoticed(rounds, Occasion.ENDED, at, ITS_PEOPLE)
     return found.in_state(*(state for state in State if state not in Job.UNFINISHED))
 
 
@@ -56,7 +57,7 @@ def waiting() -> QuerySet[Round]:
         .annotate(last=Max("at"))
         .values("last")
     )
-    found = unnoticed(rounds, Occasion.WAITING, Subquery(moved), Q(owner=OuterRef("project__owner")))
+    found = unnoticed(rounds, Occasion.WAITING, Subquery(moved), ITS_PEOPLE)
     return found.filter(Q(at__lte=timezone.now() - timedelta(seconds=settings.WAITING_NOTICE_SECONDS)))
 
 
@@ -67,7 +68,7 @@ def requested() -> QuerySet[Round]:
 def declined() -> QuerySet[Round]:
     at = Subquery(Decline.objects.filter(round=OuterRef("pk")).order_by("-pk").values("at")[:1])
     rounds = Round.objects.filter(pk__in=Decline.objects.values("round"))
-    return unnoticed(rounds, Occasion.DECLINED, at, Q(owner=OuterRef("project__owner")))
+    return unnoticed(rounds, Occasion.DECLINED, at, ITS_PEOPLE)
 
 
 @chore(declined, owner="project__owner")
@@ -80,7 +81,7 @@ def notice_decline(round: Round) -> None:
 def drifted() -> QuerySet[Round]:
     live = Round.objects.filter(project__live__round=F("pk"), project__serving__drift__gt="")
     at = F("project__serving__drifted_at")
-    return unnoticed(live, Occasion.DRIFTED, at, Q(owner=OuterRef("project__owner")))
+    return unnoticed(live, Occasion.DRIFTED, at, ITS_PEOPLE)
 
 
 @chore(drifted, owner="project__owner")
@@ -110,8 +111,7 @@ def notice_wait(round: Round) -> None:
 
 @chore(requested, owner="project__owner")
 def notice_request(round: Round) -> None:
-    detail = f"{round.project.owner} asks for it. {result(round)}"
-    announce(round, Occasion.REQUESTED, "requested", "is up for promotion", detail)
+    announce(round, Occasion.REQUESTED, "requested", "is up for promotion", result(round))
 
 
 def result(round: Round) -> str:
@@ -120,7 +120,7 @@ def result(round: Round) -> str:
     mine, theirs = (
         units.score(each.score, round.exam.scoring.unit) for each in (round.sitting, round.baseline)
     )
-    scores = f"Its agreement with {round.exam.labelled_by} is" if round.exam.labelled_by else "It scores"
+    scores = f"Its agreement with {round.exam.labelled_by} is" if round.exam.is_agreement else "It scores"
     return f"{scores} {mine} against {theirs} for {round.baseline}: {round.verdict}."
 
 

@@ -29,6 +29,7 @@ def declare(user: User, round: Round, material: Material) -> None:
         raise Refusal(f"No script is training {round}.", 409)
     datasets = [lifecycle.usable(user, [pk])[0] for pk in material.datasets]
     exam = lifecycle.usable(user, [material.exam]) if material.exam else []
+    lifecycle.require_for(user, round.project, [*datasets, *exam])
     with transaction.atomic():
         round = Round.objects.locked(round)
         lifecycle.hold([*datasets, *exam])

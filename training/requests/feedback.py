@@ -46,4 +46,18 @@ def accept(chosen: QuerySet[KeptRequest], user: User) -> int:
 
 
 def reject(chosen: QuerySet[KeptRequest]) -> int:
-    return chosen.filter(feedback=State.WAITING).update(feedback=State.NONE, good=None, correction="")
+    """Nothing is left of it, nor of a secret that only its correction had."""
+    waiting = chosen.filter(feedback=State.WAITING)
+    for request in list(waiting.exclude(correction="")):
+        freed, texts = (
+            len(request.correction.encode()),
+            (request.asked, request.teacher_answer, request.adapter_answer),
+        )
+        left = {
+            "correction": "",
+            "size": request.size - freed,
+            "has_secret": request.has_secret and any(map(has_secret, texts)),
+        }
+        if waiting.filter(pk=request.pk, correction=request.correction).update(**left):
+            keeping.grow(request.project_id, -freed)
+    return waiting.update(feedback=State.NONE, good=None)

@@ -27,7 +27,6 @@ Json = dict[str, Any]
 MOST_BYTES = 2**20
 ROW_BYTES = 400  # its other columns, and its indexes
 SLICE = 2000
-RIGHT_OR_WRONG = ("exact", "json", "tool_call")
 LATER = ["teacher", "teacher_answer", "round", "adapter_answer", "confidence", "agrees", "rank", "drawn"]
 
 
@@ -69,9 +68,9 @@ class Served:
             return None
         if not (mine := turn_of(self.adapter_said)):
             return False
-        if scorer not in RIGHT_OR_WRONG:
+        if scorer not in scorers.RIGHT_OR_WRONG:
             scorer = scorers.pick([{"messages": [], "references": [theirs]}])
-        compare = scorers.SCORERS[scorer if scorer in RIGHT_OR_WRONG else "exact"].compare
+        compare = scorers.SCORERS[scorer if scorer in scorers.RIGHT_OR_WRONG else "exact"].compare
         assert compare
         return compare(said(mine), said(theirs)) == 1
 

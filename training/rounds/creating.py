@@ -9,7 +9,7 @@ from machines.jobs import transitions
 from machines.launchers import preconditions
 from machines.models import Job, Machine
 from nodeagent.protocol.errors import Refusal, at_field
-from nodeagent.protocol.specs import COMPARING, WHOLE_MODEL, Student
+from nodeagent.protocol.specs import COMPARING, WHOLE_MODEL, Objective, Student
 from training import projects, students
 from training.asking import naming
 from training.datasets import lifecycle, objectives
@@ -34,14 +34,13 @@ def create(user: User, new: NewRound, rate_times: float = 1) -> Round:
     if project.pk and new.key and (same := project.rounds.filter(key=new.key).first()):
         return same
     new, sides = configs.applied(user, project, new) if new.config else (new, None)
-    datasets, exam_source = material(user, new, taught=bool(new.teacher))
-    lifecycle.require_for(user, project, [*datasets, exam_source])
-    datasets += [] if sides else older_data(project, datasets)
+    datasets, exam_source = material(user, project, new, taught=bool(new.teacher))
     require_one_version(datasets)
     options = Options(**new.model_dump(include=set(Options.model_fields)))
     check(new)
     given = new.objective if "objective" in new.model_fields_set else None
     options.objective = objectives.chosen(datasets, given)
+    datasets += [] if sides else older_data(project, datasets, options.objective)
     check_objective(new, options, project)
     check_search(new, datasets)
     parent = None if new.parent is None else naming.adapter_round(user, project, new.parent)
@@ -125,22 +124,30 @@ def record(
     return round
 
 
-def material(user: User, new: Material, taught: bool = False) -> tuple[list[Dataset], Dataset | None]:
+def material(
+    user: User, project: Project, new: Material, taught: bool = False
+) -> tuple[list[Dataset], Dataset | None]:
     with at_field("datasets"):
         usable = lifecycle.usable(
             user, new.datasets + ([new.exam] if new.exam else []), new.datasets * taught
         )
     found = {each.pk: each for each in usable}
-    return [found[pk] for pk in dict.fromkeys(new.datasets)], found.get(new.exam or 0)
+    lifecycle.require_for(user, project, usable)
+    exam = found.get(new.exam or 0)  # the same file again must not undo its corrections
+    return [found[pk] for pk in dict.fromkeys(new.datasets)], exam and exam.newest(project)
 
 
-def older_data(project: Project, datasets: list[Dataset]) -> list[Dataset]:
+def older_data(project: Project, datasets: list[Dataset], objective: Objective) -> list[Dataset]:
     """A round from traffic also trains on the files that the live adapter did, or it would forget them."""
     if not (project.pk and any(each.requests_of_id == project.pk for each in datasets)):
         return []
     last = sittings.live_round(project) or project.rounds.exclude(adapter=None).first()
+    while last and last.compares and objective not in COMPARING:
+        last = last.parent
     files = last.datasets.filter(requests_of=None, state=Dataset.State.READY) if last else []
-    return [each for each in files if each not in datasets and each.findings.kind == "chat"]
+    given = {version for each in datasets for version in each.lineage()}
+    newest = (each.newest(project) for each in files if each not in given)
+    return [each for each in newest if each.findings.kind == "chat" and objectives.count(each, objective)]
 
 
 def hold(project: Project, datasets: list[Dataset | None], adapters: list[Round | None]) -> None:

@@ -39,7 +39,8 @@ def training_ended(job: Job) -> None:
         with transaction.atomic():
             round = Round.objects.locked(round)
             training = round.parts[0]
-            if round.exam and training.left_as != Job.State.CANCELLED:
+            has_exams = round.exam or (round.present_guards and not round.options.no_exam)
+            if has_exams and training.left_as != Job.State.CANCELLED:
                 examine(round)
                 if training.left_as:  # it finished before it heard the Stop
                     links.leave(Round.objects.locked(round), Job.State.STOPPED)
@@ -95,11 +96,12 @@ def keep_partial_adapter(round: Round) -> None:
 
 def examine(round: Round) -> None:
     """Has the adapter sit the round's exam, beside what it must beat. The caller has locked the round."""
-    assert round.exam
-    round.baseline = sittings.ensure(round.exam, sittings.rival(round))
-    round.sitting = sittings.ensure(round.exam, sittings.of_round(round))
-    roles = {round.baseline: Role.BASELINE, round.sitting: Role.SITTING}
-    if round.teacher and not round.exam.scoring.weigh:
+    roles = {}
+    if round.exam:  # with too few preferences for one, it still sits the others
+        round.baseline = sittings.ensure(round.exam, sittings.rival(round))
+        round.sitting = sittings.ensure(round.exam, sittings.of_round(round))
+        roles = {round.baseline: Role.BASELINE, round.sitting: Role.SITTING}
+    if round.exam and round.teacher and not round.exam.scoring.weigh:
         round.teacher_sitting = sittings.ensure(round.exam, sittings.of_brief(round.teacher))
         roles[round.teacher_sitting] = Role.TEACHER
     round.guardings.all().delete()

@@ -10,7 +10,7 @@ from training.options import Options
 WIDEST_GAP, REACH = 4, 16  # as factors: between neighbours, and from the round's own rate
 LEAST_STEPS = 10
 # As the engine has them. The hub cannot import it, and an estimate will do.
-PLANNED_EPOCHS, WARM_UP, OPEN_ENDED_WARM_UP = 3, 0.05, 20
+WARM_UP, OPEN_ENDED_WARM_UP = 0.05, 20
 NO_VALIDATION = (
     "A search compares rates on validation rows, and this data has too few rows or groups to spare any. "
     "Add data, give the number of validation rows yourself, or train without a search."
@@ -24,24 +24,17 @@ def rates(own: float, count: int) -> list[float]:
     return [own, *(float(f"{own * gap**power:.1e}") for power in powers)]
 
 
-def planned_steps(options: Options, rows: int) -> float:
-    if options.objective != "sft":
-        return options.steps(rows)
-    epochs = options.epochs or (math.inf if options.max_steps else PLANNED_EPOCHS)
-    return min(epochs * math.ceil(rows / options.batch_size), options.max_steps or math.inf)
-
-
 def first_pause(options: Options, rows: int) -> int:
     """Each later pause is twice as far, and the last is a third into the round. None is within the warm-up,
     where a rate that is too high has yet to show it."""
     assert options.search
     doublings = min(2, math.ceil(math.log2(options.search)) - 1)
-    return max(LEAST_STEPS, math.ceil(planned_steps(options, rows) / 3 / 2**doublings))
+    return max(LEAST_STEPS, math.ceil(options.steps(rows) / 3 / 2**doublings))
 
 
 def affordable_pause(options: Options, rows: int, stage: list[Run]) -> int:
     """For a first stage that was cut off: where the furthest run stands, but past the warm-up."""
-    warm_up = math.ceil(WARM_UP * planned_steps(options, rows))
+    warm_up = math.ceil(WARM_UP * options.steps(rows))
     warm_up = min(warm_up, OPEN_ENDED_WARM_UP) if options.early_stop else warm_up
     reached = (
         run.pause if run.validation_loss is not None else run.job.checkpoint_step or 0 for run in stage

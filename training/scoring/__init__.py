@@ -1,1 +1,1 @@
-"""Pure functions of evidence: splits, scorers, figures and the gate. None of them needs Django."""
+"""Pure functions of evidence: splits, figures and the gate. None of them needs Django."""

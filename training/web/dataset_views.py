@@ -114,7 +114,7 @@ def labelling_context(job: Job) -> dict[str, Any]:
 
 @login_required
 def preview(request: SignedIn, pk: int) -> HttpResponse:
-    dataset = Dataset.objects.reach(request, pk, owners=True)
+    dataset = Dataset.objects.managed(request.user, pk)  # it shows columns that were never imported
     try:
         columns, rows = importing.preview(dataset, mapping_in(request.GET))
     except Refusal as refusal:

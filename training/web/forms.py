@@ -40,7 +40,8 @@ def is_id(value: object) -> bool:
 
 
 def number_in(text: str) -> int:
-    return int(text[:9]) if text.isascii() and text.isdecimal() else 0
+    """Zero, which names nothing, for anything else or more than a column holds."""
+    return int(text) if is_id(text) and int(text) < 2**31 else 0
 
 
 def datasets_for(user: User, project: Project | None) -> QuerySet[Dataset]:
@@ -141,7 +142,14 @@ class MaterialForm(JudgeForm):
         replaced = self.existing and holdout.would_replace(
             self.existing, source, "", Brief(), values["exam_rows"]
         )
-        if replaced and not self.cleaned_data["replace_exam"]:
+        objective = values.get("objective") or (
+            source and isinstance(new, NewRound) and source.findings.objective
+        )
+        if (
+            replaced
+            and not holdout.is_of_pairs(source, objective or "sft")
+            and not self.cleaned_data["replace_exam"]
+        ):
             raise Refusal(
                 f"{source} would replace version {replaced} of the project's exam, for later rounds too. "
                 "Scores on the two cannot be compared. Tick the box to go on, or choose the project's own.",

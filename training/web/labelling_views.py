@@ -11,7 +11,6 @@ from django.views.decorators.http import require_POST
 from nodeagent.protocol.errors import Refusal
 from training.datasets import labelling, lifecycle
 from training.models import Dataset, Endpoint
-from training.models.members import ONLY_OWNERS
 from training.options import NewLabelling
 from training.web.forms import TeacherForm, is_id, told
 from training.web.round_views import given
@@ -22,9 +21,7 @@ from webapp.forms import errors_at_fields
 @login_required
 def label_page(request: SignedIn, pk: int) -> HttpResponse:
     """With `change`, it starts from that labelling's brief, and takes its place if that was only a sample."""
-    prompts, change = Dataset.objects.reach(request, pk, owners=True), request.GET.get("change", "")
-    if not (request.user.is_staff or request.user == prompts.owner):  # the page shows their endpoints
-        raise Refusal(ONLY_OWNERS, 403)
+    prompts, change = Dataset.objects.managed(request.user, pk), request.GET.get("change", "")
     earlier = prompts.labelled.filter(pk=change).first() if is_id(change) else None
     endpoints = list(Endpoint.objects.owned_by(prompts.owner))
     initial = (

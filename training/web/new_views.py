@@ -11,6 +11,7 @@ from django.shortcuts import redirect, render
 
 from machines.launchers.platforms import MachineType
 from training import projects, trials
+from training.chat import names
 from training.models import Dataset, Endpoint, Project, Round
 from training.models.members import projects_of
 from training.options import NewRound, NewTrial
@@ -64,14 +65,13 @@ def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
     ready = Dataset.objects.owned_by(request.user).filter(state=Dataset.State.READY)
     initial["datasets"] = list(ready.values_list("pk", flat=True)[:1])
     if project:
-        name = project.name if project.owner == request.user else str(project)
         initial |= {
-            "project": name,
+            "project": names.project_name(project, request.user),
             "student": project.student or initial["student"],
             "system": project.system,
         }
         if latest := project.rounds.first():
-            initial["datasets"] = [newest_version(request, each).pk for each in latest.datasets.all()]
+            initial["datasets"] = [each.newest(project).pk for each in latest.datasets.all()]
     if student := request.GET.get("student"):
         initial["student"] = student
     if dataset := request.GET.get("dataset"):
@@ -85,11 +85,6 @@ def defaults(request: SignedIn, project: Project | None) -> dict[str, Any]:
         round = Round.objects.find(request.user, int(pk))
         initial |= material_of(round) | choices_of(round)
     return initial
-
-
-def newest_version(request: SignedIn, dataset: Dataset) -> Dataset:
-    later = dataset.versions.visible_to(request.user).filter(state=Dataset.State.READY).first()
-    return newest_version(request, later) if later else dataset
 
 
 def material_of(round: Round) -> dict[str, Any]:

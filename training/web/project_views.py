@@ -156,7 +156,7 @@ def trial_page(request: SignedIn, pk: int) -> HttpResponse:
 def sitting_page(request: SignedIn, pk: int) -> HttpResponse:
     """With `against`, this is Compare."""
     sitting, against = Sitting.objects.reach(request, pk), request.GET.get("against", "")
-    other = Sitting.objects.reach(request, int(against[:30])) if against.isdecimal() else None
+    other = Sitting.objects.find(request.user, number_in(against)) if against.isdecimal() else None
     if request.method == "POST":
         return correct(request, sitting)
     context: dict[str, Any] = {"sitting": sitting, "other": other, "exam": sitting.exam}

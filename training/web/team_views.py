@@ -43,7 +43,8 @@ def exams_page(request: SignedIn, pk: int) -> HttpResponse:
         messages.success(request, f"{name} is no longer a guard.")
         return redirect("exams", pk)
     form = GuardForm(request.POST or None, label_suffix="")
-    form.fields["dataset"].choices = [(each.pk, each) for each in datasets_for(request.user, project)]  # type: ignore[attr-defined]
+    choices = [("", "Choose…"), *((each.pk, each) for each in datasets_for(request.user, project))]
+    form.fields["dataset"].choices = choices  # type: ignore[attr-defined]
     if form.is_valid():
         with errors_at_fields(form):
             guard = guards.put(

@@ -65,7 +65,11 @@ class UserAdmin(StockUserAdmin, ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
         stored = Sum("files__received", filter=~Q(files__state="damaged"), default=0)
         logs = User.objects.filter(pk=OuterRef("pk")).annotate(logs=Sum("jobs__log_bytes", default=0))
-        return super().get_queryset(request).annotate(stored=stored + Subquery(logs.values("logs")))
+        kept = User.objects.filter(pk=OuterRef("pk")).annotate(
+            kept=Sum("projects__serving__kept_bytes", default=0)
+        )
+        beside = Subquery(logs.values("logs")) + Subquery(kept.values("kept"))
+        return super().get_queryset(request).annotate(stored=stored + beside)
 
     def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
         """Promotions and others' attempts name a user for good. Deactivating one takes all their access."""

@@ -22,7 +22,7 @@ def chat(
     text: Annotated[str, typer.Argument(help="What to say, or - to read it from standard input.")],
     system: Annotated[str | None, typer.Option(help="In place of the round's system prompt.")] = None,
     temperature: Annotated[float, typer.Option(help="0 gives the answer that an exam would.")] = 0,
-    max_tokens: Annotated[int | None, typer.Option(help="The most that the answer may have.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in the answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -11,7 +11,9 @@ from webapp.cli.output import AsJson, note, show, table
 from webapp.cli.session import hub
 
 app = typer.Typer(help="Store the OpenAI-compatible services that teach and judge.", no_args_is_help=True)
-Price = Annotated[float | None, typer.Option(metavar="X", help="For a million tokens.")]
+Price = Annotated[
+    float | None, typer.Option(metavar="X", help="The price of a million tokens, read (in) or written (out).")
+]
 
 
 def describe(endpoints: list[dict[str, Any]]) -> str:

@@ -54,7 +54,9 @@ def list_exams(project: str, as_json: AsJson = False) -> None:
 def download(
     project: str,
     target: Target = None,
-    version: Annotated[int | None, typer.Option(min=1, help="In place of the present one.")] = None,
+    version: Annotated[
+        int | None, typer.Option(min=1, help="That version instead of the present one.")
+    ] = None,
     guard: Annotated[str, typer.Option(metavar="NAME", help="That guard, in place of the exam.")] = "",
     as_json: AsJson = False,
 ) -> None:

@@ -32,7 +32,9 @@ class Kind(StrEnum):
 QuantOption = Annotated[
     Quant | None,
     typer.Option(
-        case_sensitive=False, help="Of the merged file; q8_0. q4_k_m needs llama-quantize on a machine."
+        case_sensitive=False,
+        help="The merged file's quantisation. Default: q8_0, or for a download the newest export's. "
+        "q4_k_m needs llama-quantize on a machine.",
     ),
 ]
 

@@ -59,7 +59,7 @@ def launch(
 
 
 def launches(
-    every: Annotated[bool, typer.Option("--all", help="With those that have ended.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Include launches that have ended.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the launches that may be billing."""
@@ -125,7 +125,7 @@ def ask(service: dict[str, Any]) -> dict[str, str]:
 def budget(
     daily_hours: Annotated[float | None, typer.Option(help="Your cap on launched hours in any 24.")] = None,
     price: Annotated[
-        list[str] | None, typer.Option(metavar="PLATFORM:GPU=PRICE", help="Of an hour, or `none`.")
+        list[str] | None, typer.Option(metavar="PLATFORM:GPU=PRICE", help="A GPU's hourly price, or `none`.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -38,9 +38,11 @@ def find(name: str) -> str:
 @app.command()
 def join(
     name: Annotated[str, typer.Option(help="The machine's name.")] = "",
-    kind: Kind = Kind.shell,
+    kind: Annotated[Kind, typer.Option(help="Where the line will be pasted.")] = Kind.shell,
     hours: Annotated[float | None, typer.Option(help="How long the code is good for.")] = None,
-    reusable: Annotated[bool | None, typer.Option("--reusable/--once")] = None,
+    reusable: Annotated[
+        bool | None, typer.Option("--reusable/--once", help="Whether the code works more than once.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Mint a join code, and print the line to paste on the machine."""
@@ -85,7 +87,7 @@ def list_machines(as_json: AsJson = False) -> None:
 def check(
     name: str,
     student: Annotated[
-        str, typer.Option(help="That of your latest round, or a small one, if left out.")
+        str, typer.Option(help="The model to check with. Default: your latest round's, or a small one.")
     ] = "",
     as_json: AsJson = False,
 ) -> None:
@@ -138,7 +140,7 @@ def unpause(name: str, as_json: AsJson = False) -> None:
 @app.command("set")
 def set_terms(
     name: str,
-    price: Annotated[str | None, typer.Option(help="Of an hour of the whole machine, or `none`.")] = None,
+    price: Annotated[str | None, typer.Option(help="The machine's hourly price, or `none`.")] = None,
     leaves_in: Annotated[str | None, typer.Option(help="The hours until it goes away, or `none`.")] = None,
     shared: Annotated[
         bool | None,

@@ -38,6 +38,12 @@ def show(document: Any, as_json: bool, text: str) -> None:
     print(json.dumps(document) if as_json else safe(text), flush=True)
 
 
+def brief(value: object, width: int = 40) -> str:
+    """For a table's cell."""
+    text = " ".join(str("" if value is None else value).split())
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
 def table(headings: list[str], rows: Iterable[Iterable[object]], empty: str = "") -> str:
     cells = [[units.DASH if cell in (None, "") else str(cell) for cell in row] for row in rows]
     if not cells:

@@ -7,18 +7,14 @@ import typer
 from nodeagent.protocol import units
 from nodeagent.protocol.rows import answer_text
 from webapp.cli import output
-from webapp.cli.output import AsJson, Id, table
+from webapp.cli.output import AsJson, Id, brief, table
 from webapp.cli.projects import path
 from webapp.cli.session import hub
 
 app = typer.Typer(help="List, correct and delete the requests that a project keeps.", no_args_is_help=True)
 Filter = Literal["review", "disagreements", "waiting", "accepted", "secrets", "all"]
 Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...")]
-Every = Annotated[bool, typer.Option("--all", help="In place of ids.")]
-
-
-def brief(text: str) -> str:
-    return shorten if len(shorten := " ".join(text.split())) <= 40 else f"{shorten[:39]}…"
+Every = Annotated[bool, typer.Option("--all", help="Every request, instead of ids.")]
 
 
 def cells(found: dict[str, Any]) -> list[object]:
@@ -32,7 +28,7 @@ def cells(found: dict[str, Any]) -> list[object]:
 def list_requests(
     project: str,
     show: Annotated[
-        Filter, typer.Option(help="review has disagreements first, and then the least sure.")
+        Filter, typer.Option(help="Which to list. review puts disagreements first, then the least sure.")
     ] = "all",
     search: Annotated[str, typer.Option(metavar="TEXT", help="In prompts and answers.")] = "",
     limit: Annotated[int, typer.Option(min=1, help="The most to list.")] = 50,
@@ -87,7 +83,9 @@ def reject(project: str, ids: Ids = None, every: Every = False, as_json: AsJson 
 @app.command()
 def feedback(
     id: Id,
-    good: Annotated[bool | None, typer.Option("--good/--bad", help="Of the answer that was given.")] = None,
+    good: Annotated[
+        bool | None, typer.Option("--good/--bad", help="Whether the answer that was given is good.")
+    ] = None,
     correction: Annotated[str, typer.Option(metavar="TEXT", help="The right answer.")] = "",
     as_json: AsJson = False,
 ) -> None:

@@ -10,7 +10,7 @@ from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
 from webapp.cli import exports, output
 from webapp.cli.exports import Kind
-from webapp.cli.output import AfterOutput, AsJson, Follow, Id, Target, progress_bar, safe, table
+from webapp.cli.output import AfterOutput, AsJson, Follow, Id, Target, brief, progress_bar, safe, table
 from webapp.cli.progress import POLL_SECONDS, UNFINISHED, conclude_round
 from webapp.cli.projects import describe_verdict, gate_when_ready
 from webapp.cli.session import everything, hub, patient
@@ -86,9 +86,12 @@ def resume(
     id: Id,
     hours: Annotated[float | None, typer.Option(help="A new deadline, counted from now on.")] = None,
     max_cost: Annotated[float | None, typer.Option(help="A new cap, on all that it has cost.")] = None,
-    launch: Annotated[str, typer.Option(metavar="modal|kaggle[:GPU]", help="Launch this from now on.")] = "",
-    allow_cpu: Annotated[bool, typer.Option("--allow-cpu", help="It need not wait for a GPU.")] = False,
-    anywhere: Annotated[bool, typer.Option("--anywhere", help="It need not wait for its --machine.")] = False,
+    launch: Annotated[
+        str,
+        typer.Option(metavar="modal|kaggle[:GPU]", help="Launch a machine there for the rest of the round."),
+    ] = "",
+    allow_cpu: Annotated[bool, typer.Option("--allow-cpu", help="Let it run on a CPU.")] = False,
+    anywhere: Annotated[bool, typer.Option("--anywhere", help="Let it run on any machine.")] = False,
     follow: Follow = False,
     as_json: AsJson = False,
 ) -> None:
@@ -147,9 +150,7 @@ def download(
 def name_round(
     id: Id,
     name: Annotated[str | None, typer.Argument(show_default=False)] = None,
-    notes: Annotated[
-        str | None, typer.Option(help="They replace those that it has.", show_default=False)
-    ] = None,
+    notes: Annotated[str | None, typer.Option(help="Replace the round's notes.", show_default=False)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a round a name or notes."""
@@ -174,11 +175,6 @@ def compare(ids: Annotated[list[int], typer.Argument(metavar="ID...")], as_json:
     ]
     caution = "" if found["same_exam"] else "\nThey sat different exams, so their scores cannot be compared."
     output.show(found, as_json, table(["ROUND", *(str(each["id"]) for each in rounds)], rows) + caution)
-
-
-def brief(value: object) -> str:
-    text = " ".join(str("" if value is None else value).split())
-    return text if len(text) <= 50 else f"{text[:49]}…"
 
 
 @app.command()

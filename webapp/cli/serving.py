@@ -56,18 +56,28 @@ def serve(
         typer.Option(metavar="E", help="Under sure: the share of all requests that may be wrong."),
     ] = None,
     check_share: Annotated[
-        float | None, typer.Option(help="Under sure: the share that goes to both.")
+        float | None,
+        typer.Option(help="Under sure: the share of requests that both models answer, as a check."),
     ] = None,
-    daily_cap: Annotated[float | None, typer.Option(help="On what the teacher costs; 0 for none.")] = None,
+    daily_cap: Annotated[
+        float | None, typer.Option(help="The most that the teacher may cost in a day; 0 for no cap.")
+    ] = None,
     fallback: Annotated[
         Literal["error", "unsure"] | None, typer.Option(help="The answer when the teacher is capped or down.")
     ] = None,
-    keep_days: Annotated[int | None, typer.Option(metavar="N", help="Keep requests; 0 for none.")] = None,
-    mask: Annotated[bool | None, typer.Option(help="E-mail addresses and phone numbers in those.")] = None,
+    keep_days: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Keep requests for N days. 0 keeps none, and deletes those kept."),
+    ] = None,
+    mask: Annotated[
+        bool | None, typer.Option(help="Mask e-mail addresses and phone numbers in kept requests.")
+    ] = None,
     machine: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Keep a replica there. Repeat it for more.")
     ] = None,
-    replicas: Annotated[int | None, typer.Option(help="So many, on any of your machines.")] = None,
+    replicas: Annotated[
+        int | None, typer.Option(help="How many copies to keep loaded, on any of your machines.")
+    ] = None,
     give_way: Annotated[
         bool | None, typer.Option(help="Unload for a round that does not fit in memory beside it.")
     ] = None,
@@ -99,11 +109,15 @@ def serving(project: str, as_json: AsJson = False) -> None:
 def schedule(
     project: str,
     cron: Annotated[str | None, typer.Option(metavar="EXPR", help="When, in the hub's time zone.")] = None,
-    min_rows: Annotated[int | None, typer.Option(metavar="N", help="The fewest new labels; 100.")] = None,
-    max_cost: Annotated[float | None, typer.Option(metavar="X", help="For each round.")] = None,
+    min_rows: Annotated[
+        int | None, typer.Option(metavar="N", help="The fewest new labels to run for. Default: 100.")
+    ] = None,
+    max_cost: Annotated[
+        float | None, typer.Option(metavar="X", help="The most that each round may cost.")
+    ] = None,
     hours: Annotated[float | None, typer.Option(help="Each round's time on machines.")] = None,
     launch: Annotated[str | None, typer.Option(help="Start a machine on modal or kaggle.")] = None,
-    student: Annotated[str | None, typer.Option(help="In place of the project's.")] = None,
+    student: Annotated[str | None, typer.Option(help="Train this student instead of the project's.")] = None,
     epochs: Annotated[float | None, typer.Option(help="As for train.")] = None,
     max_steps: Annotated[int | None, typer.Option(help="As for train.")] = None,
     lr: Annotated[float | None, typer.Option(help="As for train.")] = None,
@@ -126,7 +140,7 @@ def hold(
     off: Annotated[bool, typer.Option("--off", help="Let answers be free again.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Hold sittings and answers to classes or a schema: those given, or else those of its rounds."""
+    """Restrict answers to a list of classes or a JSON schema: those given, or those of its rounds."""
     found = hub().call(
         "PUT", f"{path(project)}/shape", json=teaching("", None, choices, schema) | {"off": off}
     )
@@ -139,8 +153,8 @@ def hold(
 @app.command()
 def token(
     project: str,
-    name: Annotated[str, typer.Argument(help="The app's.")],
-    per_minute: Annotated[int | None, typer.Option(help="The most requests; 600 by default.")] = None,
+    name: Annotated[str, typer.Argument(help="A name for the app.")],
+    per_minute: Annotated[int | None, typer.Option(help="Requests allowed a minute. Default: 600.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a new token that can only chat with this project and send feedback."""

@@ -135,7 +135,9 @@ def train(
     instruction: Instruction = None,
     choices: Choices = None,
     schema: Schema = None,
-    margin: Annotated[float | None, option("How far below the teacher is good enough; 0.05.")] = None,
+    margin: Annotated[
+        float | None, option("How far below the teacher is good enough. Default: 0.05.")
+    ] = None,
     student: Annotated[str, option("A Hugging Face model, or a folder on the machine.")] = "",
     revision: Annotated[str, option("The student's branch, tag or commit.")] = "",
     parent: Annotated[str, typer.Option("--from", metavar="ROUND|live", help="Continue that adapter.")] = "",
@@ -144,31 +146,47 @@ def train(
     allow_cpu: Annotated[
         bool, typer.Option("--allow-cpu", help="Continue on a CPU if its GPU is lost.")
     ] = False,
-    gpus: Annotated[int | None, option("Train on so many GPUs of one machine; 1.")] = None,
+    gpus: Annotated[int | None, option("Train on so many GPUs of one machine. Default: 1.")] = None,
     launch: Annotated[str, typer.Option(metavar="modal|kaggle[:GPU]", help="Start a machine there.")] = "",
-    method: Annotated[str | None, option("lora, qlora, full or scratch; lora.")] = None,
-    objective: Annotated[str | None, option("sft, dpo, kto or reward; what the data is for.")] = None,
-    beta: Annotated[float | None, option("How close dpo and kto stay to where they start; 0.1.")] = None,
-    samples: Annotated[int | None, option("Answers sampled for each prompt, for a reward; 8.")] = None,
-    precision: Annotated[str | None, option("bf16, fp16 or fp32; what suits the device.")] = None,
-    thinking: Annotated[
-        bool | None, option("Train on the rows' reasoning, and answer with it; off, or as --from's round.")
+    method: Annotated[str | None, option("lora, qlora, full or scratch. Default: lora.")] = None,
+    objective: Annotated[
+        str | None, option("sft, dpo, kto or reward. Default: chosen from the data.")
     ] = None,
-    epochs: Annotated[float | None, option("Passes over the data; until validation stops improving.")] = None,
+    beta: Annotated[
+        float | None, option("How close dpo and kto stay to where they start. Default: 0.1.")
+    ] = None,
+    samples: Annotated[
+        int | None, option("Answers sampled for each prompt, for a reward. Default: 8.")
+    ] = None,
+    precision: Annotated[str | None, option("bf16, fp16 or fp32. Default: what suits the device.")] = None,
+    thinking: Annotated[
+        bool | None,
+        option("Train on the rows' reasoning, and answer with it. Default: off, or as in --from."),
+    ] = None,
+    epochs: Annotated[
+        float | None,
+        option("Passes over the data. Default: until validation stops improving, or 1 to 3 if not sft."),
+    ] = None,
     max_steps: Annotated[int | None, option("Optimiser steps.")] = None,
-    batch_size: Annotated[int | None, option("Examples for each step; 16.")] = None,
+    batch_size: Annotated[
+        int | None, option("Examples for each step. Default: 16, or 8 for a reward.")
+    ] = None,
     lr: Annotated[
-        float | None, option("The peak learning rate; what suits the student, and a fifth with --from.")
+        float | None, option("The peak learning rate. Default: set by the student, the objective and --from.")
     ] = None,
     search: Annotated[
         int | None,
         typer.Option(metavar="N", help="Try N rates around --lr, from 2 to 16, and finish with the best."),
     ] = None,
-    rank: Annotated[int | None, option("The LoRA rank; 16.")] = None,
-    max_length: Annotated[int | None, option("Tokens in a row; 2048.")] = None,
-    seed: Annotated[int | None, option("Decides the order of the rows, and the first weights; 0.")] = None,
-    validation_rows: Annotated[int | None, option("Rows that choose the best adapter; a twentieth.")] = None,
-    checkpoint_every: Annotated[float | None, option("Seconds between checkpoints; 300.")] = None,
+    rank: Annotated[int | None, option("The LoRA rank. Default: 16.")] = None,
+    max_length: Annotated[int | None, option("Tokens in a row. Default: 2048.")] = None,
+    seed: Annotated[
+        int | None, option("Decides the order of the rows, and the first weights. Default: 0.")
+    ] = None,
+    validation_rows: Annotated[
+        int | None, option("Rows that choose the best adapter. Default: a twentieth.")
+    ] = None,
+    checkpoint_every: Annotated[float | None, option("Seconds between checkpoints. Default: 300.")] = None,
     hours: Annotated[float | None, option("Stop after so much time on machines.")] = None,
     fit: Annotated[bool, typer.Option("--fit", help="Shorten the schedule to end within --hours.")] = False,
     max_cost: Annotated[

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodeagent.engine.job import Ending, Job
+from nodeagent.engine.job import Job
 from nodeagent.protocol.events import Event, Step
 from nodeagent.protocol.folder import JobFolder, Spec, Task
 from nodeagent.protocol.messages import Result
@@ -75,9 +75,7 @@ class Parts:
         give_up = time.monotonic() + 1.1 * MOST_SECONDS  # one that hangs would not obey its deadline
 
         def tend() -> str:
-            self.job.pulse()
-            if cause := self.job.stop_cause():
-                raise Ending(Result(outcome="snapshot", cause=cause))
+            self.job.obey_stop()
             if time.monotonic() > give_up:
                 raise TimeoutError
             return ""

@@ -17,7 +17,7 @@ from nodeagent.engine.decoding.passes import by_length
 from nodeagent.engine.decoding.plain import PlainDecoder
 from nodeagent.engine.decoding.rows import Row
 from nodeagent.engine.exams.batches import by_prefix
-from nodeagent.engine.exams.questions import Question
+from nodeagent.engine.exams.questions import BYTES_IN_TOKEN, Question
 from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.models import fetching, students
@@ -29,7 +29,6 @@ from nodeagent.protocol.specs import ADAPTER, Answer, ExamSpec
 
 SMALLEST_PASS = 16
 STEP_SHARE = 32  # however few its rows, a step reads all the weights, and costs about this share of a pass
-BYTES_IN_TOKEN = 3
 OUT_OF_MEMORY = (
     "Out of memory, even with one row at a time. Use a smaller student or a machine with more memory."
 )

@@ -12,6 +12,7 @@ from nodeagent.protocol.calls import Call
 from nodeagent.protocol.rows import ExamRow, Message, answer_text, final_text, with_system
 from nodeagent.protocol.specs import SHOWN_REASONING, Answer
 
+BYTES_IN_TOKEN = 3
 TEXT_WINDOW = 1024
 LEAST_REASONING = 4096
 

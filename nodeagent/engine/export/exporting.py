@@ -5,7 +5,6 @@ import resource
 import shutil
 import sys
 import tarfile
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -143,7 +142,7 @@ def write_merged(
     if spec.quant == K_QUANT:
         job.phase("Quantising")
         source = (scratch / MERGED_GGUF).rename(scratch / "f16.gguf")
-        llama_cpp.quantize(source, scratch / MERGED_GGUF, K_QUANT, partial(writing.carry_on, job))
+        llama_cpp.quantize(source, scratch / MERGED_GGUF, K_QUANT, job.obey_stop)
     return notes + settings.notes(config, context)
 
 

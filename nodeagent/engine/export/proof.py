@@ -9,7 +9,6 @@ from nodeagent.engine.exams.questions import Question
 from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.export import llama_cpp, settings
 from nodeagent.engine.export.llama_cpp import DeclinedError, Server
-from nodeagent.engine.export.writing import carry_on
 from nodeagent.engine.job import Ending, Job
 from nodeagent.engine.models import fetching
 from nodeagent.engine.tokens.examples import TokenSequence
@@ -47,9 +46,7 @@ def sit(job: Job, spec: ExamSpec) -> Result:
     llama_cpp.program(LLAMA_SERVER)
     folder, revision = fetching.locate(job, spec.student, weights=False)
     config = settings.read(folder)
-    serving = partial(
-        llama_cpp.serving, job.folder.inputs / MERGED_GGUF, tick=partial(carry_on, job), pulse=job.pulse
-    )
+    serving = partial(llama_cpp.serving, job.folder.inputs / MERGED_GGUF, tick=job.obey_stop, pulse=job.pulse)
     # A cache for the student's whole context can take many GiB, so a small server first measures the exam.
     job.phase("Reading the exam")
     with serving(LEAST_CONTEXT, ON_CPU) as server:

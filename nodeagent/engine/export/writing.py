@@ -11,10 +11,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from nodeagent.engine.job import Ending, Job
+from nodeagent.engine.job import Job
 from nodeagent.protocol import units
 from nodeagent.protocol.errors import Refusal
-from nodeagent.protocol.messages import Result
 
 # For the vocabulary, which is 16 MB at most, and for what the agent keeps free.
 SPARE_BYTES = 48 * 2**20
@@ -61,13 +60,6 @@ def require_room(folder: Path, size: int) -> None:
         )
 
 
-def carry_on(job: Job) -> None:
-    """An export is quick, so a stop keeps nothing and the next attempt starts afresh."""
-    job.pulse()
-    if cause := job.stop_cause():
-        raise Ending(Result(outcome="snapshot", cause=cause))
-
-
 def write(job: Job, phase: str, writer: gguf.GGUFWriter, tensors: list[Tensor], path: Path) -> None:
     done, total = 0, sum(tensor.size for tensor in tensors)
 
@@ -75,7 +67,7 @@ def write(job: Job, phase: str, writer: gguf.GGUFWriter, tensors: list[Tensor], 
         def tofile(file: IO[bytes]) -> None:
             nonlocal done
             for block in tensor.blocks():
-                carry_on(job)
+                job.obey_stop()
                 done += file.write(tensor.encoded(block).tobytes())
                 job.phase(phase, done, total, "bytes")
 

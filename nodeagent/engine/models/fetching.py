@@ -84,7 +84,8 @@ def download(job: Job, student: Student, weights: bool = True) -> Path:
         if is_refusal(error) or is_refusal(error.__cause__):
             raise Refusal(
                 f"Hugging Face refuses {student.id}. Check the name and the revision; for a gated or "
-                "private model, set HF_TOKEN on the machine before it joins."
+                "private model, store a token with `roundhouse machines credentials huggingface`, or set "
+                "HF_TOKEN on the machine before it joins."
             ) from error
         reason = first_line(error.__cause__ or error)
         detail = f"{student.id} could not be fetched from Hugging Face. Check the machine's network. {reason}"

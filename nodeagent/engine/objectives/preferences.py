@@ -11,7 +11,6 @@ from itertools import chain
 
 import numpy as np
 
-from nodeagent.engine.job import Ending
 from nodeagent.engine.objectives.formulas import Dpo, Kto, Loss
 from nodeagent.engine.objectives.supervised import Supervised
 from nodeagent.engine.tokens.examples import TokenSequence
@@ -19,7 +18,6 @@ from nodeagent.engine.training import plan
 from nodeagent.engine.training.data import Data
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.events import Activity
-from nodeagent.protocol.messages import Result
 from nodeagent.protocol.specs import WHOLE_MODEL
 from nodeagent.protocol.tensors import Stored
 
@@ -46,8 +44,7 @@ class Pairs(Supervised):
         for data in self.known:
             for start in range(0, len(data), size):
                 self.job.phase("Reading the reference", start, len(data), "rows")
-                if cause := self.job.stop_cause():
-                    raise Ending(Result(outcome="snapshot", cause=cause))
+                self.job.obey_stop()
                 if not np.isfinite(self.reference(data, range(len(data))[start : start + size])).all():
                     raise Refusal("The model's numbers are not finite before its first step.")
         self.job.phase(Activity.TRAINING)

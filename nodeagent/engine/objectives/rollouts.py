@@ -11,13 +11,12 @@ from nodeagent.engine.decoding.fast import FastDecoder
 from nodeagent.engine.decoding.passes import by_length
 from nodeagent.engine.decoding.plain import PlainDecoder
 from nodeagent.engine.decoding.rows import Row
-from nodeagent.engine.exams.questions import Examiner
+from nodeagent.engine.exams.questions import BYTES_IN_TOKEN, Examiner
 from nodeagent.engine.training.learner import OUT_OF_MEMORY, Learner
 from nodeagent.protocol.chat import Sampling
 
 # Answering keeps nothing for a backward pass, so its passes can be larger than training's.
 LARGER = 2
-BYTES_IN_TOKEN = 3
 
 
 class Rollouts:

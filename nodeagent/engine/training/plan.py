@@ -1,4 +1,4 @@
-"""Which examples each step takes, at what rate, and in which passes. All pure, so a resume cannot drift."""
+"""Which examples each step takes, and at what rate. All pure, so a resume cannot drift."""
 
 import hashlib
 import math

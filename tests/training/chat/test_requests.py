@@ -9,6 +9,8 @@ from django.utils import timezone
 from machines import chores
 from tests.support.chat_service import completion
 from tests.support.chatting import item, promoted, trained
+from tests.support.people import colour_pairs
+from tests.support.stand_in import StandIn
 from training.datasets import editing, lifecycle, objectives
 from training.models import Dataset, KeptRequest, Serving
 from training.requests import finding, keeping
@@ -228,3 +230,17 @@ def test_edits_of_a_dataset_of_requests_last_into_the_next(owner, project):
     project.fill(1, start=4)
     found = answers(project.dataset())
     assert list(found) == [item(n) for n in (1, 2, 3, 4)] and found[item(1)] == ("teal", None)
+
+
+def test_a_round_from_traffic_takes_the_newest_of_the_examples_behind_what_is_live(owner, staff, project):
+    first, box = owner.train(), StandIn(owner)
+    box.work()
+    tuned = owner.train(content=colour_pairs(), parent=first.pk)
+    box.work()
+    staff.api("POST", f"rounds/{tuned.pk}/promote")
+    editing.draft(owner.user, first.datasets.get(), 0, lambda _: None)
+    edited = editing.save(owner.user, first.datasets.get())
+    project.fill(4, start=900)
+    requests = project.dataset()
+    for given in ([requests.pk], [requests.pk, edited.pk]):
+        assert set(owner.train(datasets=given).datasets.all()) == {requests, edited}

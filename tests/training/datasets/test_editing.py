@@ -161,13 +161,16 @@ def test_a_row_that_is_deleted_or_reworded_leaves_the_exam_and_keeps_its_side(ow
     box.take()
     assert second.exam.row_count == first.exam.row_count - 1 and "reworded" in references(second.exam)
     assert "reworded" not in str(box.rows(TRAIN_ROWS))
+    assert owner.train(content=b"q,a\nreworded,red\nnew,red\n").split["overlap"] == 1
 
 
 def test_an_edited_pair_changes_the_exam_of_preferences(owner):
     first = owner.train(content=colour_pairs())
     prompt = next(iter(references(first.exam)))
     new = fixed(owner, first.datasets.get().pk, [{"prompt": prompt, "chosen": "teal", "rejected": "grey"}])
-    assert references(owner.train(datasets=[new["id"]]).exam) == references(first.exam) | {prompt: ["teal"]}
+    owner.train(datasets=[new["id"]], objective="sft")
+    second, third = (owner.train(datasets=[new["id"]]).exam for _ in range(2))
+    assert references(second) == references(first.exam) | {prompt: ["teal"]} and third == second
 
 
 class Sure(StandIn):
@@ -212,3 +215,45 @@ def test_an_adapter_checks_all_of_a_datasets_labels_and_that_is_no_exam(owner, d
     assert owner.api("GET", f"rounds/{round.pk}/gate")["rounds_sat"] == 1
     owner.api("DELETE", f"rounds/{round.pk}")
     owner.api("DELETE", f"datasets/{data}")
+
+
+def test_two_peoples_edits_of_one_version_add_up_unless_they_meet(owner, staff, data):
+    rows = f"/datasets/{data}/rows/"
+    for person, row in ((owner, 0), (staff, 5), (staff, 0)):
+        person.browser.post(rows, {"delete": row})
+    owner.browser.post(rows, {"save": ""})
+    assert "changed the row from line 1 too" in staff.browser.post(rows, {"save": ""}).text
+    staff.browser.post(rows, {"undo": 0}), staff.browser.post(rows, {"save": ""})
+    last = Dataset.objects.first()
+    assert labels(owner, data).keys() - labels(owner, last.pk).keys() == {"item 0 is red", "item 5 is green"}
+    assert "later versions" in owner.refusal("DELETE", f"datasets/{last.parent_id}")
+
+
+def test_edits_that_cannot_be_saved_are_kept(owner):
+    data = owner.dataset(with_ids(1), "one.jsonl")["id"]
+    owner.browser.post(rows := f"/datasets/{data}/rows/", {"delete": 0})
+    assert "No row would be left" in owner.browser.post(rows, {"save": ""}, follow=True).text
+    assert "1 change of yours" in owner.page(rows)
+
+
+def test_a_fix_rates_its_answer_as_good_and_goes_by_its_prompt_before_an_id(owner):
+    rated = [
+        {"id": 1, "prompt": "2", "answer": "a", "label": False},
+        {"id": 2, "prompt": "x", "answer": "b", "label": True},
+    ]
+    new = fixed(owner, owner.dataset(jsonl(rated), "rated.jsonl")["id"], [{"prompt": "2", "answer": "c"}])
+    assert labels(owner, new["id"]) == {"2": "c", "x": "b"} and new["report"]["good"] == 2
+
+
+def test_a_preference_corrects_no_reference(owner, data):
+    first = owner.train(datasets=[data])
+    pairs = jsonl({"prompt": each, "chosen": "less bad", "rejected": "bad"} for each in labels(owner, data))
+    owner.train(content=pairs)
+    assert Project.objects.get().exam == first.exam
+
+
+def test_the_same_exam_file_again_keeps_its_corrections(owner, data):
+    source = owner.dataset(colours_csv(40, 1000))["id"]
+    owner.train(datasets=[data], exam=source)
+    fixed(owner, source, [{"prompt": "item 1000 is red", "answer": "teal"}])
+    assert references(owner.train(datasets=[data], exam=source).exam)["item 1000 is red"] == ["teal"]

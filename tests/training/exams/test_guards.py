@@ -55,6 +55,7 @@ def test_a_guards_rows_are_never_trained_on(owner):
     round, box = owner.train(), StandIn(owner)
     box.take()
     assert round.split["overlap"] == 40 and "item 7 is" not in str(box.rows(TRAIN_ROWS))
+    assert "for good" in owner.refusal("PUT", f"{PROJECT}/guards/all", {"dataset": round.datasets.get().pk})
 
 
 def test_a_trial_sits_a_guard_and_leaves_the_exam(owner):

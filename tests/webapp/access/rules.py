@@ -67,12 +67,12 @@ PAGES = [
     (
         OWNERS_CHANGE,
         """
-        datasets/<pk>/ datasets/<pk>/preview/ datasets/<pk>/change/ datasets/<pk>/labelling/
+        datasets/<pk>/ datasets/<pk>/change/ datasets/<pk>/labelling/
         projects/<pk>/serving/ projects/<pk>/serving/stop/ projects/<pk>/shape/ projects/<pk>/tokens/
         projects/<pk>/route/ projects/<pk>/schedule/ projects/<pk>/members/
         """,
     ),
-    (NO_MEMBERS, "datasets/<pk>/label/"),
+    (NO_MEMBERS, "datasets/<pk>/label/ datasets/<pk>/preview/"),
     (MEMBERS, "rounds/compare/"),
     (EDITORS, "projects/<pk>/requests/ projects/<pk>/requests/change/"),
     (ONE_REQUEST, "requests/<pk>/"),

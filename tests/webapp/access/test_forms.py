@@ -20,7 +20,7 @@ from tests.support.platforms import PUBLIC_URL
 from tests.support.routes import address, routes, undone
 from tests.support.stand_in import StandIn
 from training.asking import endpoints
-from training.models import AllowedService, Destination, KeptRequest
+from training.models import AllowedService, Dataset, Destination, KeptRequest
 from training.notifications import destinations
 from webapp.accounts import first_account, invitations
 from webapp.accounts.models import Hub, Submission
@@ -64,7 +64,7 @@ def faults_of(press, cookies):
     """Each press has the cookies that the page had, as when the first answer never reached the browser."""
     typed = {name: TYPED[name] for name in press.fields & TYPED.keys()} | TYPED_AT.get(press.action, {})
     if press.action.endswith("/exams/"):
-        typed["guard"] = "newer"
+        typed |= {"guard": "newer", "dataset": Dataset.objects.filter(report__kept=40).get().pk}
     if press.action.endswith("/label/"):
         typed["teacher"] = STUDENT
     if "/requests/change/" in press.action:
