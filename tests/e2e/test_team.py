@@ -20,26 +20,38 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 def press(page, name):
     with page.expect_navigation():
+        name = re.compile(f"^{name}")
         page.get_by_role("button", name=name).or_(page.get_by_role("link", name=name)).first.click()
 
 
-def test_two_members_work_in_one_project_and_an_outsider_reaches_none_of_it(
-    owner, outsider, serve_a_copy, new_page, monkeypatch
-):
+@pytest.fixture
+def site(monkeypatch):
+    with closing(Repositories()) as site:
+        monkeypatch.setenv("HF_ENDPOINT", site.url), monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
+        yield site
+
+
+@pytest.fixture
+def lab(owner, site, serve_a_copy):
+    """The pages of a project and of the first of its two rounds, and two people to share it with."""
     editor, viewer, box = Person("editor"), Person("viewer"), StandIn(owner)
-    rounds = [owner.train(lr=lr) for lr in (1e-3, 2e-3)]
+    first, _ = [owner.train(lr=lr) for lr in (1e-3, 2e-3)]
     box.work(adapter=lambda row: "teal" if "1 is" in row["messages"][0]["content"] else right(row))
     editor.dataset(colours_csv(40, 1000), "old.csv")
     credentials.store(owner.user.pk, "huggingface", {"token": TOKEN})
-    with closing(Repositories()) as site:
-        monkeypatch.setenv("HF_ENDPOINT", site.url), monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
-        url = serve_a_copy().url
-        project, first = (url + each.get_absolute_url() for each in (rounds[0].project, rounds[0]))
-        (owning := new_page(owner)).goto(first)
-        owning.get_by_text("Publish to Hugging Face").click()
-        owning.get_by_label("The repository").fill("acme/colours")
-        press(owning, "Publish")
-        expect(owning.locator("[id^=publication-]")).to_contain_text("done")
+    url = serve_a_copy().url
+    return url + first.project.get_absolute_url(), url + first.get_absolute_url(), editor, viewer
+
+
+def test_two_members_work_in_one_project_and_an_outsider_reaches_none_of_it(
+    owner, outsider, site, lab, new_page
+):
+    project, first, editor, viewer = lab
+    (owning := new_page(owner)).goto(first)
+    owning.get_by_text("Publish to Hugging Face").click()
+    owning.get_by_label("The repository").fill("acme/colours")
+    press(owning, "Publish")
+    expect(owning.locator("[id^=publication-]")).to_contain_text("done")
     assert site.private == {"acme/colours": True}
     owning.goto(f"{project}members/")
     for role in ("editor", "viewer"):
@@ -58,7 +70,7 @@ def test_two_members_work_in_one_project_and_an_outsider_reaches_none_of_it(
     page.locator("#after").click()
     press(page, "The label is wrong")
     press(page, "Save")
-    expect(page.locator("#dataset")).to_contain_text("The data corrects exam 1")
+    expect(page.locator("#dataset")).to_contain_text("The data corrects rows of exam 1")
     expect(page.locator("#changes")).to_contain_text("teal")
     press(page, "Browse and edit")
     page.get_by_label("Search the rows").fill("item 12 is")
@@ -94,9 +106,8 @@ def test_two_members_work_in_one_project_and_an_outsider_reaches_none_of_it(
     expect(page.locator("h1")).not_to_contain_text("Round")
 
     stranger = new_page(outsider)
-    assert {stranger.request.get(each).status for each in seen if "/new/" not in each} == {404} and len(
-        seen
-    ) > 8
+    assert {stranger.request.get(each).status for each in seen if "/new/" not in each} == {404}
+    assert len(seen) > 8
 
 
 def test_a_config_repeats_a_round_on_another_hub_and_openais_client_fine_tunes(

@@ -52,9 +52,11 @@ class Corrections:
         added = [fix for name, fix in self.answers.items() if fix["group"] in groups and name not in known]
         if not ((changed or removed) and rows + added):
             return exam
-        counts = {"have other references": changed, "are gone": removed, "are new": len(added)}
-        found = ", ".join(f"{count:,} rows {what}" for what, count in counts.items() if count)
-        notes.append(f"The data corrects {exam}: {found}. Scores on the two versions cannot be compared.")
+        counts = {"relabelled": changed, "removed": removed, "added": len(added)}
+        found = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        notes.append(
+            f"The data corrects rows of {exam}: {found}. Scores on the two versions cannot be compared."
+        )
         made = versions.from_rows(
             exam.project, sorted(rows + added, key=lambda row: row["group"]), exam.source
         )

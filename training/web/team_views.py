@@ -71,7 +71,7 @@ def members_page(request: SignedIn, pk: int) -> HttpResponse:
     if form.is_valid():
         with errors_at_fields(form):
             member = members.share(request.user, project, Sharing(**form.cleaned_data))
-            messages.success(request, f"{project.name} is shared with {member}.")
+            messages.success(request, f"{project.name} is shared with {member.user}, as {member.role}.")
             return redirect("members", pk)
     context = {"project": project, "form": form, "members": project.members.select_related("user")}
     return render(request, "projects/members.html", context)

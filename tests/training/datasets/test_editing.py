@@ -128,7 +128,7 @@ def test_a_fix_that_falls_in_the_exam_makes_a_new_version_that_old_data_does_not
     prompt, *_ = references(first.exam)
     second = owner.train(datasets=[fixed(owner, data, [{"prompt": prompt, "answer": "teal"}])["id"]])
     assert references(second.exam) == references(first.exam) | {prompt: ["teal"]}
-    assert second.replaces_exam == 1 and "1 rows have other references" in second.split["notes"][0]
+    assert second.replaces_exam == 1 and "1 relabelled" in second.split["notes"][0]
     assert second.split["train"] == first.split["train"]
     assert owner.train(datasets=[data]).exam == second.exam
     owner.train(content=colours_csv(start=1000))
