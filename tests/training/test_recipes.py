@@ -5,7 +5,7 @@ import pytest
 from nodeagent.protocol.specs import Recipe
 from tests.support import hugging_face
 from training.models import Round
-from training.rounds.recipes import default_rate
+from training.rounds.recipes import default_rate, fill_in
 from training.web.new_views import choices_of
 
 
@@ -27,6 +27,14 @@ from training.web.new_views import choices_of
 )
 def test_the_rate_falls_with_a_larger_student_a_higher_rank_and_a_smaller_batch(parameters, change, rate):
     assert default_rate(Recipe(**change), parameters) == rate
+
+
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize(("objective", "rate"), [("dpo", 1.4e-4), ("kto", 4e-4), ("reward", 2e-4)])
+def test_the_other_objectives_get_the_rates_that_were_measured(objective, rate, continues):
+    recipe = Recipe(objective=objective, scorer="exact" if objective == "reward" else None)
+    fill_in(recipe, {"objective"}, 135e6, continues)
+    assert recipe.lr == rate
 
 
 @pytest.mark.parametrize(

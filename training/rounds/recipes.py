@@ -6,7 +6,7 @@ SMALL_STUDENT, ITS_RATE = 135e6, 2e-3
 UNKNOWN_STUDENT = 1e9  # parameters; its rate is within a factor of two for students from 135M to 8B
 TUNED_RANK = TUNED_BATCH = 16
 # Of the rate for examples. They start from a model that can answer, so continuing lowers them no further.
-SHARES = {"dpo": 1 / 10, "kto": 1 / 10, "reward": 1 / 10}
+SHARES = {"dpo": 0.07, "kto": 0.2, "reward": 1 / 7}
 REWARDED_PROMPTS = 8  # in a step
 CONTINUED_RATE = 1 / 5  # at the full rate, continuing has been seen to undo what the adapter had learned
 
