@@ -35,6 +35,11 @@ def number(value: Amount, spec: str = ",.0f") -> str:
     return format(value, spec) if isinstance(value, int | float) else DASH
 
 
+def many(count: int, one: str, several: str = "") -> str:
+    """`many(n, "row")`, or with a verb, `many(n, "row is", "rows are")`."""
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
 def money(value: Amount) -> str:
     """In whatever currency the owner gave prices."""
     return "under 0.01" if isinstance(value, int | float) and 0 < value < 0.005 else number(value, ",.2f")

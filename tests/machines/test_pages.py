@@ -79,6 +79,11 @@ def test_a_waiting_round_says_what_it_really_lacks(owner, outsider):
     assert "needs 4 GPUs" in outsider.round(outsider.train(gpus=4))["reason"]
 
 
+def test_one_of_something_is_singular():
+    assert [units.many(n, "row") for n in (0, 1, 1000)] == ["0 rows", "1 row", "1,000 rows"]
+    assert [units.many(n, "row is", "rows are") for n in (1, 2)] == ["1 row is", "2 rows are"]
+
+
 def test_prices_and_times_lose_nothing_that_was_typed(owner):
     assert [units.price(each) for each in (0.125, 2, 0.5, 1234.5)] == ["0.125", "2.00", "0.50", "1,234.50"]
     owner.api("PATCH", f"machines/{StandIn(owner).machine.pk}", {"price": 0.125})

@@ -8,6 +8,7 @@ import numpy as np
 
 from nodeagent.protocol.rows import answer_text
 from nodeagent.protocol.scorers import normalise
+from nodeagent.protocol.units import many
 from training.datasets import objectives
 from training.models import Dataset
 from training.readers.report import LINES_LISTED, Finding
@@ -30,7 +31,8 @@ def between(datasets: list[Dataset]) -> Iterator[str]:
         if len(own := lines[np.isin(prompts, asked) & ~np.isin(answers, said)]):
             where = Finding(count=len(own), lines=own[:LINES_LISTED].tolist()).where()
             yield (
-                f"{len(own):,} rows of {later} conflict with {earlier}: they give the same prompt "
-                f"another answer ({where}). Both are trained. To replace the old ones, run `roundhouse "
-                f"datasets edit {earlier.pk} --fixes dataset:{later.pk}`, or do so on that dataset's page."
+                f"{many(len(own), f'row of {later} conflicts', f'rows of {later} conflict')} with {earlier}, "
+                f"by giving the same prompt another answer ({where}). Both are trained. To replace the old "
+                f"ones, run `roundhouse datasets edit {earlier.pk} --fixes dataset:{later.pk}`, or do so on "
+                "that dataset's page."
             )

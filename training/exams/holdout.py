@@ -14,6 +14,7 @@ from nodeagent.protocol import scorers
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import Example, dump_line, load_lines
 from nodeagent.protocol.specs import COMPARING, Objective
+from nodeagent.protocol.units import many
 from training.datasets import objectives
 from training.exams import corrections, ledgers, preferences, versions
 from training.exams.indexing import MOST_FILE_GROUPS, ExamRequest, examples, index, index_of, last_words
@@ -90,7 +91,7 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
         after, allowed[wanted] = ledger.train(rows.where(wanted))
         if request.left_out is not None and (allowed != wanted).any():
             raise Refusal(
-                f"{(allowed != wanted).sum():,} rows that the config trains on are held out for this "
+                f"The config trains on {many(int((allowed != wanted).sum()), 'row')} held out for this "
                 "project's exams, so it cannot make the same adapter here. Use a new project."
             )
         if request.trains and not allowed.any():
@@ -101,7 +102,7 @@ def settle(project_id: int, request: ExamRequest) -> Settled:
     exam = project.preference_exam if compares else project.exam
     if exam and not request.no_exam and exam.group_count < project.min_groups:
         notes.append(
-            f"The exam has {exam.group_count:,} groups and the gate needs {project.min_groups:,}, "
+            f"The exam has {many(exam.group_count, 'group')} and the gate needs {project.min_groups:,}, "
             "so this cannot be promoted on evidence."
         )
     replaced = before.version if before and before != project.exam else None

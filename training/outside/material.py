@@ -10,6 +10,7 @@ from machines.jobs import events, transitions
 from machines.models import Job
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.outside import Material
+from nodeagent.protocol.units import many
 from training.datasets import lifecycle
 from training.exams import holdout, indexing, leaks, ledgers
 from training.models import Dataset, Project, Round
@@ -97,5 +98,5 @@ def take_sides(round: Round, datasets: list[Dataset]) -> list[str]:
             continue
         notes += settled.notes
         if overlap := int((~settled.allowed).sum()):
-            notes.append(f"{overlap:,} rows that the script trained on are held out for the exam.")
+            notes.append(f"The exam holds out {many(overlap, 'row')} that the script trained on.")
     return notes

@@ -26,6 +26,7 @@ from nodeagent.protocol.specs import (
     Student,
     TrainSpec,
 )
+from nodeagent.protocol.units import many
 from training import students
 from training.datasets import conflicts, objectives
 from training.exams import holdout, indexing, leaks, ledgers, shaping, versions
@@ -137,21 +138,24 @@ def split_and_release(round: Round, options: Options) -> None:
 
     notes, overlap = settled.notes, int((~settled.allowed).sum()) - settled.newly_held
     if overlap:
-        why = "the config says so" if given else "they overlap what is held out for the exam"
-        notes.append(f"{overlap:,} rows are left out, because {why}.")
+        why = "the config says so" if given else "of an overlap with what is held out for the exam"
+        notes.append(f"{many(overlap, 'row is', 'rows are')} left out, because {why}.")
     for dataset in (each for each in datasets if each.job_id):
-        notes += [f"{bad.count:,} rows got no label: {bad.reason}." for bad in dataset.findings.left_out]
+        notes += [
+            f"{many(bad.count, 'row')} got no label: {bad.reason}." for bad in dataset.findings.left_out
+        ]
     if round.teacher and round.exam and round.exam.scoring.weigh:
         notes.append(f"The teacher does not sit this exam, since {round.exam.scorer} cannot score it.")
     if unused := sum(each.findings.kept - objectives.count(each, options.objective) for each in datasets):
-        notes.append(
-            f"{unused:,} rows are left out: {options.objective} needs {objectives.NEEDS[options.objective]}."
-        )
+        needs = objectives.NEEDS[options.objective]
+        notes.append(f"{many(unused, 'row is', 'rows are')} left out: {options.objective} needs {needs}.")
     notes += conflicts.between(datasets) if options.objective not in COMPARING else []
     if round.no_gguf_reason:
         notes.append(round.no_gguf_reason)
     if copier.own_systems:
-        notes.append(f"The round's system prompt replaces the row's own in {copier.own_systems:,} rows.")
+        notes.append(
+            f"The round's system prompt replaces the row's own in {many(copier.own_systems, 'row')}."
+        )
     counts = {
         "train": train.sum(),
         "validation": validation.sum(),

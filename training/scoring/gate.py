@@ -112,10 +112,11 @@ def caution(p: float | None, tries: int, alpha: float) -> str:
 
 def judge(pairs: Pairs, thresholds: Thresholds) -> Verdict:
     groups = len(np.unique(pairs.groups))
-    left_out = (
-        f", after leaving out {pairs.left_out:,} rows that one side trained on" if pairs.left_out else ""
+    seen = units.many(pairs.left_out, "row")
+    left_out = f", after leaving out {seen} that one side trained on" if pairs.left_out else ""
+    sentence = (
+        f"The exam has {units.many(groups, 'group')}{left_out}; it needs at least {thresholds.min_groups}."
     )
-    sentence = f"The exam has {groups:,} groups{left_out}; it needs at least {thresholds.min_groups}."
     size = Check(name="Enough evidence", passed=groups >= max(thresholds.min_groups, 1), sentence=sentence)
     if not groups:
         return Verdict(checks=[size], left_out=pairs.left_out)
@@ -196,7 +197,7 @@ def provenance(pairs: Pairs) -> list[Check]:
 
 def completeness(pairs: Pairs) -> list[Check]:
     """Or a model would gain by failing on its hardest rows."""
-    sentence = f"It has no mark for {pairs.unmarked:,} rows that the other side has one for."
+    sentence = f"It has no mark for {units.many(pairs.unmarked, 'row')} that the other side has one for."
     return [Check(name="Every row marked", passed=False, sentence=sentence)] if pairs.unmarked else []
 
 

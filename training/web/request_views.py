@@ -9,6 +9,7 @@ from django.views.decorators.http import require_POST
 
 from nodeagent.protocol.calls import split
 from nodeagent.protocol.errors import Refusal
+from nodeagent.protocol.units import many
 from training.chat import serving
 from training.models import Dataset, KeptRequest, Project
 from training.options import Feedback
@@ -85,13 +86,13 @@ def act(request: SignedIn, pk: int) -> HttpResponse:
 
 
 def accepted(count: int) -> str:
-    return f"The feedback on {count:,} request{'s' * (count != 1)} is accepted."
+    return f"The feedback on {many(count, 'request')} is accepted."
 
 
 def deleted(count: int, holding: list[Dataset]) -> str:
     named = "; ".join(f"{each} (dataset {each.pk})" for each in holding)
     still = f" These datasets still hold some, and later ones will not: {named}." if holding else ""
-    return f"{count:,} request{' is' if count == 1 else 's are'} deleted.{still}"
+    return f"{many(count, 'request is', 'requests are')} deleted.{still}"
 
 
 @login_required

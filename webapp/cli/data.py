@@ -13,6 +13,7 @@ import typer
 
 from nodeagent.protocol.errors import Refusal
 from nodeagent.protocol.rows import as_downloaded, dump_line, with_system
+from nodeagent.protocol.units import many
 from webapp.cli.output import AsJson, safe
 
 if TYPE_CHECKING:
@@ -192,7 +193,7 @@ def print_report(report: "Report", console: "Console") -> None:
     lines = [f"{report.container}; {report.shape}"]
     if mapping.prompt_column != mapping.answer_column:
         lines.append(f'Prompts from "{mapping.prompt_column}", answers from "{mapping.answer_column}"')
-    groups = f"{report.groups:,} group{'s' * (report.groups != 1)}"
+    groups = many(report.groups, "group")
     lines += [f"{_rows(report.read)} read, {report.kept:,} kept, in {groups}", *_remarks(report)]
     if report.duplicates.count:
         lines.append(f"Duplicates, kept: {_rows(report.duplicates.count)} ({report.duplicates.where()})")
@@ -232,7 +233,7 @@ def _chart(title: str, bars: list["Bar"]) -> list[str]:
 
 
 def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return many(count, "row")
 
 
 def _print_lines(lines: list[str], console: "Console") -> None:

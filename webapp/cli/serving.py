@@ -29,7 +29,7 @@ def describe(found: dict[str, Any]) -> str:
     facts = [
         ["Serving", kept if found["on"] else "off"],
         ["Base URL", found["base_url"]],
-        ["Last hour", f"{hour['requests']:,} requests, {hour['errors']:,} failed{times}"],
+        ["Last hour", f"{units.many(hour['requests'], 'request')}, {hour['errors']:,} failed{times}"],
     ]
     if found["teacher"]:
         cap = f" of {units.money(found['daily_cap'])}" if found["daily_cap"] else ""

@@ -121,7 +121,7 @@ def test_sft_trainer_stops_with_a_checkpoint_and_resumes_as_the_same_round(hub, 
     assert second.round == first.round
     assert [(each["first_step"], each["last_step"]) for each in round["attempts"]] == [(1, 3), (4, 8)]
     assert round["phase"].startswith("Waiting to examine")
-    assert "2 rows that the script trained on are held out" in str(events(hub, second, "log"))
+    assert "holds out 2 rows that the script trained on" in str(events(hub, second, "log"))
 
     (unbroken := sft(tmp_path / "unbroken")).train()
     loaded = as_a_machine_loads_it(tiny_student, download(hub, second, tmp_path))
