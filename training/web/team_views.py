@@ -70,8 +70,8 @@ def members_page(request: SignedIn, pk: int) -> HttpResponse:
     form = MemberForm(request.POST or None, label_suffix="")
     if form.is_valid():
         with errors_at_fields(form):
-            member = members.share(request.user, project, Sharing(**form.cleaned_data))
-            messages.success(request, f"{project.name} is shared with {member.user}, as {member.role}.")
+            if member := members.share(request.user, project, Sharing(**form.cleaned_data)):
+                messages.success(request, f"{project.name} is shared with {member.user}, as {member.role}.")
             return redirect("members", pk)
     context = {"project": project, "form": form, "members": project.members.select_related("user")}
     return render(request, "projects/members.html", context)
