@@ -147,8 +147,8 @@ def split_and_release(round: Round, options: Options) -> None:
     if round.teacher and round.exam and round.exam.scoring.weigh:
         notes.append(f"The teacher does not sit this exam, since {round.exam.scorer} cannot score it.")
     if unused := sum(each.findings.kept - objectives.count(each, options.objective) for each in datasets):
-        wanted = objectives.NEEDS[options.objective]
-        notes.append(f"{many(unused, 'row is', 'rows are')} left out: {options.objective} needs {wanted}.")
+        shape = objectives.NEEDS[options.objective]
+        notes.append(f"{many(unused, 'row is', 'rows are')} left out: {options.objective} needs {shape}.")
     notes += conflicts.between(datasets) if options.objective not in COMPARING else []
     if round.no_gguf_reason:
         notes.append(round.no_gguf_reason)
