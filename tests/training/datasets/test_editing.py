@@ -199,7 +199,7 @@ def test_the_label_is_wrong_corrects_the_dataset_and_the_exam(owner, data):
         ["teal"],
         "teal",
     )
-    assert "corrects exam 1" in owner.page(new.get_absolute_url())
+    assert "corrects rows of exam 1: 1 relabelled." in owner.page(new.get_absolute_url())
     assert owner.train(datasets=[new.pk]).exam == exam
 
 
