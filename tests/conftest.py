@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support import missing
 
-os.environ["USE_HUB_KERNELS"] = "NO"  # as in an engine's own process
+os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "NO", None  # as in an engine's own process
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and idle ones spin
 CATCH_ALL = ("machines.tasks", "machines.web.intake")  # they log an error, and go on
 

@@ -1,4 +1,4 @@
-"""A sitting against transformers' batched `generate`, in turn, on one loaded model.
+"""A sitting against transformers' batched `generate`, in turn.
 
 python -m tests.bench.exam [--student ID] [--adapter FILE] [--workload snips|unshared] [--rows N] [--pairs N]
 
@@ -17,13 +17,13 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from nodeagent.engine import devices
 from nodeagent.engine.exams.exam import Sitter
 from nodeagent.engine.exams.sitting import Sitting
 from nodeagent.engine.job import Job
-from nodeagent.engine.models import fetching, students
+from nodeagent.engine.models import fetching, lora, students
 from nodeagent.engine.tokens.rendering import Renderer
 from nodeagent.protocol.folder import JobFolder, Task
 from nodeagent.protocol.rows import dump_line
@@ -102,6 +102,7 @@ def parse():
     parser.add_argument("--answer-limit", type=int, default=46)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=16, help="for `generate`")
+    parser.add_argument("--peer-dtype", default="float32", help="for `generate`, whose adapter is merged")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; use with one thread")
     return parser.parse_args()
@@ -117,10 +118,12 @@ def main():
         model = students.ready(job, folder, revision, devices.claim(options.device), options.adapter)
         shape = students.context_length(model), model.get_input_embeddings().num_embeddings
         peer = Sitting(job, spec, renderer, *shape)
-        model(input_ids=torch.tensor([peer.questions[0].prompt], device=model.device))  # pages the weights in
+        plain = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+        plain = lora.merged(plain, options.adapter) if options.adapter else plain
+        plain.to(model.device, getattr(torch, options.peer_dtype))
         pairs = []
         for _ in range(options.pairs):
-            theirs, slow = timed(clock, lambda: generate(model, peer, options.batch_size))
+            theirs, slow = timed(clock, lambda: generate(plain, peer, options.batch_size))
             mine, fast = timed(clock, lambda: ours(model, Sitting(job, spec, renderer, *shape)))
             same = sum(map(str.__eq__, mine, theirs))
             print(

@@ -1,6 +1,8 @@
 """Exports an adapter, and scores the file in llama-server and in Ollama by exact answers.
 
 python -m tests.bench.exported ADAPTER.tar.gz EXAM.jsonl --answer-limit 46
+
+The files are those of `roundhouse rounds download` and `roundhouse exams download`.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from nodeagent.engine.export import llama_cpp
 from nodeagent.protocol import adapter
 from nodeagent.protocol.exporting import MERGED_GGUF, ExportSpec
 from nodeagent.protocol.folder import JobFolder, Task
-from nodeagent.protocol.rows import load_lines
+from nodeagent.protocol.rows import dump_line, load_lines
 from nodeagent.protocol.specs import ADAPTER, ANSWERS, EXAM_ROWS, ExamSpec, Student
 from tests.support import ollama as real_ollama
 
@@ -53,7 +55,7 @@ def sit(root, arguments, runtime, inputs):
         answer_limit=arguments.answer_limit,
         runtime=runtime,
     )
-    outputs = run(root, spec, inputs | {EXAM_ROWS: arguments.exam})[0]
+    outputs = run(root, spec, inputs | {EXAM_ROWS: Path(root, EXAM_ROWS)})[0]
     return [answer["text"] for answer in load_lines((outputs / ANSWERS).read_bytes().splitlines())]
 
 
@@ -90,8 +92,10 @@ def parse():
 
 def main():
     arguments = parse()
-    rows = list(load_lines(arguments.exam.read_bytes().splitlines())) if arguments.exam else []
+    chats = load_lines(arguments.exam.read_bytes().splitlines()) if arguments.exam else []
+    rows = [{"messages": each["messages"][:-1], "references": each["messages"][-1:]} for each in chats]
     with tempfile.TemporaryDirectory() as root:
+        Path(root, EXAM_ROWS).write_bytes(b"".join(map(dump_line, rows)))
         export(root, arguments, None)
         if rows and arguments.peft:
             report("PEFT", rows, sit(root, arguments, "transformers", {ADAPTER: arguments.adapter}))
