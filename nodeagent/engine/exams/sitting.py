@@ -13,6 +13,7 @@ from nodeagent.protocol.events import Activity
 from nodeagent.protocol.messages import Result
 from nodeagent.protocol.rows import load_lines
 from nodeagent.protocol.specs import ANSWERS, EXAM_ROWS, Answer, ExamSpec
+from nodeagent.protocol.units import many
 
 
 class Sitting(Examiner):
@@ -49,7 +50,7 @@ class Sitting(Examiner):
         seconds = time.monotonic() - began
 
         job.write(job.folder.outputs / ANSWERS, dump(answers))
-        job.log(f"Answered {len(waiting):,} rows in {seconds:.1f} s.")
+        job.log(f"Answered {many(len(waiting), 'row')} in {seconds:.1f} s.")
         rate = {"rows_per_second": len(waiting) / seconds if waiting else None}
         return Result(outcome="done", outputs=[ANSWERS], summary=rate | summary())
 

@@ -19,6 +19,7 @@ from nodeagent.engine.tokens.examples import Encoder
 from nodeagent.engine.tokens.token_file import Examples
 from nodeagent.protocol import calls, rows
 from nodeagent.protocol.errors import DISK_FULL, Refusal
+from nodeagent.protocol.units import many
 
 LIMIT_MIB = 4096
 DISK_SHARE = 0.25  # of the room that the disk would have without the cache
@@ -44,7 +45,7 @@ def tokenised(job: Job, path: Path, encoder: Encoder) -> Examples:
             finally:
                 part.unlink(missing_ok=True)
         elif len(found):
-            job.log(f"{len(found):,} examples come from this machine's token cache.")
+            job.log(f"Read {many(len(found), 'example')} from this machine's token cache.")
     prune(folder, allowance(folder))
     encoder.restore(found.counts)
     return found

@@ -80,7 +80,7 @@ def test_a_stopped_sitting_continues_where_it_was(tmp_path, taught, monkeypatch)
     first.folder.stop.unlink()
     second = prepared(tmp_path, *taught[:2], ROWS[:2]).finish()
     assert [answer.text for answer in second.answers] == ["uno", "é🙂"]
-    assert "Answered 1 rows" in second.text
+    assert "Answered 1 row in" in second.text
 
 
 def test_the_files_own_tokenizer_is_used_and_a_difference_is_told(tmp_path, taught):
