@@ -3,9 +3,12 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from machines.models import Job
+from tests.support import forms
+from tests.support.chatting import promoted
 from tests.support.people import STUDENT
-from tests.support.stand_in import StandIn
+from tests.support.stand_in import StandIn, wrong
 from training.models import Round
+from webapp.cli.progress import describe_round
 
 
 def test_a_round_trains_then_sits_beside_its_bare_student(owner):
@@ -101,6 +104,33 @@ def test_a_project_remembers_its_student_and_system_prompt(owner):
         "Be brief.",
         "",
     )
+
+
+def test_a_round_that_loses_ground_shows_the_score_that_it_began_at(owner):
+    parent, box = owner.train(), StandIn(owner)
+    box.work()
+    round = owner.train(parent=parent.pk)
+    box.work(adapter=wrong)
+    shown = owner.round(round)
+    assert (shown["parent_score"], shown["score"], shown["rival"]) == (1, 0, "the bare student")
+    assert f"continues round {parent.pk}, which scored 100.0%" in forms.words(
+        owner.page(round.get_absolute_url())
+    )
+    assert f"100.0%, of round {parent.pk}" in describe_round(shown, "")
+
+
+def test_a_parents_score_is_left_out_if_it_is_the_baseline_or_on_another_exam(owner, staff):
+    parent, box = owner.train(), StandIn(owner)
+    box.work()
+    rescored = owner.train(parent=parent.pk, scorer="chrf")
+    box.work()
+    promoted(staff, box, rescored)
+    from_live = owner.train(parent=rescored.pk)
+    box.work()
+    for round in (rescored, from_live):
+        shown = owner.round(round)
+        assert shown["verdict"] and shown["parent_score"] is None
+        assert "which scored" not in owner.page(round.get_absolute_url())
 
 
 def test_continuing_takes_the_adapter_its_rank_and_a_fifth_of_the_rate(owner):

@@ -58,7 +58,7 @@ class RoundQuerySet(SharedQuerySet["Round"]):
     def with_status(self) -> Self:
         related = self.select_related(
             "project__owner", "started_by", "job", "exam", "adapter", "sitting__job", "baseline__job"
-        )
+        ).select_related("parent__sitting")
         return related.with_state().prefetch_related(
             "job__attempts__machine",
             "declines__by",
@@ -229,6 +229,14 @@ class Round(Examined):
         if self.parent_id:
             return f"round {self.parent_id}"
         return f"round {self.continues}, since removed" if self.continues else "a round that has been removed"
+
+    @property
+    def parent_sitting(self) -> Sitting | None:
+        """Where it started from, on the same exam. A round can beat its baseline and yet have lost ground."""
+        sitting = self.parent.sitting if self.parent else None
+        if sitting and sitting.figures and sitting.exam_id == self.exam_id and sitting.pk != self.baseline_id:
+            return sitting
+        return None
 
     @property
     def verdict_text(self) -> str:

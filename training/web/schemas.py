@@ -154,6 +154,9 @@ class RoundOut(Schema):
         [], alias="sitting.figures.fields", description="Of JSON, from the worst."
     )
     baseline_score: float | None = Field(None, alias="baseline.score")
+    parent_score: float | None = Field(
+        None, alias="parent_sitting.score", description="On the same exam, unless it is the baseline."
+    )
     answer_bytes: float | None = Field(None, alias="sitting.figures.answer_bytes", description="Their mean.")
     baseline_answer_bytes: float | None = Field(None, alias="baseline.figures.answer_bytes")
     guards: list[GuardingOut] = Field(alias="guardings", description="Further exams that it sat.")

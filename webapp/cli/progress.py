@@ -42,7 +42,7 @@ def follow_round(client: "Client", round: Document, cursor: str = "") -> Documen
 
 def describe_round(round: Document, url: str) -> str:
     exam = round["exam"] or {}
-    unit = exam.get("unit", "")
+    unit, began = exam.get("unit", ""), round.get("parent_score")
     rows: list[list[Any]] = [
         ["Round", f"{round['id']} of {round['project']}  {url}{round['url']}"],
         [
@@ -81,6 +81,7 @@ def describe_round(round: Document, url: str) -> str:
             "To beat",
             round["baseline"] and f"{units.score(round['baseline_score'], unit)}, of {round['rival']}",
         ],
+        ["Began at", began is not None and f"{units.score(began, unit)}, of round {round['parent']}"],
         *(["Also sat", describe_guard(each)] for each in round["guards"]),
         ["Length", exam.get("scorer") == "preference" and round["verdict"] and describe_length(round)],
         [
