@@ -4,7 +4,10 @@ import signal
 
 import pytest
 
+from tests.nodeagent.engine.jobs import Jobs
+from tests.nodeagent.engine.objectives.test_rounds import HEADS, tossing
 from tests.support.long_round import LongRound
+from tests.support.people import colour_pairs, jsonl
 from tests.support.processes import is_running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -28,6 +31,25 @@ def test_a_killed_machine_is_replaced_by_one_with_an_empty_disk(hub, tiny_studen
     chart = hub.api("GET", f"rounds/{round.id}/chart")
     assert [step for step, _ in chart["loss"]] == list(range(1, round.steps + 1))
     assert chart["changes"] == [{"step": waiting["checkpoint_step"], "machine": "second"}]
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
+def test_every_objective_outlives_a_killed_machine(hub, tiny_student, tmp_path, objective):
+    student, rows, flags = tiny_student, colour_pairs(40), ["--objective", objective]
+    if objective == "reward":
+        student, rows = tossing(Jobs(tmp_path, student), student), jsonl(HEADS)
+        flags += ["--scorer", "exact", "--lr", 0.0002]
+    (data := tmp_path / "rows.jsonl").write_bytes(rows)
+    first = hub.join("first")
+    round = LongRound(hub, student, *flags, steps=120, data=data)
+    round.until_checkpoint(2)
+    first.kill()
+    hub.join("second", slow=False)
+    lost, second = round.finish()["attempts"]
+    assert lost["outcome"] == "lost" and 3 < second["first_step"] < round.steps
+    unbroken = LongRound(hub, student, *flags, steps=120, data=data)
+    assert len(unbroken.finish()["attempts"]) == 1
+    assert round.weights() == unbroken.weights()
 
 
 def test_a_kill_in_a_save_and_in_an_upload_leave_the_checkpoint_before(hub, tiny_student, unbroken):

@@ -20,13 +20,13 @@ def write_data(path, rows=90, start=0):
 
 
 class LongRound:
-    def __init__(self, hub, student, *flags, steps=STEPS, exam=False):
+    def __init__(self, hub, student, *flags, steps=STEPS, exam=False, data=None):
         self.hub, self.steps = hub, steps
         recipe = ["--max-steps", steps, "--batch-size", 4, "--lr", 0.002, "--checkpoint-every", 1]
         # An exam of other rows leaves the training rows, and so the weights, as they are without one.
         recipe += ["--exam", write_data(hub.folder / "exam.csv", 40, start=1000)] if exam else ["--no-exam"]
         recipe += ["--no-gguf"]
-        data = write_data(hub.folder / "data.csv")
+        data = data or write_data(hub.folder / "data.csv")
         self.id = hub.json("train", "long", "--student", student, "--data", data, *recipe, *flags)["id"]
 
     def now(self):
